@@ -1,0 +1,36 @@
+"""Federated learning for PyTorch in which only the sum of the sites' updates is ever unmasked.
+
+The names below are the public API. Everything else in the package may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from secagg_fl.errors import Error, JobError, SetupError
+from secagg_fl.version import __version__
+
+if TYPE_CHECKING:
+    from secagg_fl.coordinator.coordinator import Coordinator
+    from secagg_fl.model.config import ModelConfig
+    from secagg_fl.starter.folder import init
+    from secagg_fl.worker.worker import Worker
+
+__all__ = ["Coordinator", "Error", "JobError", "ModelConfig", "SetupError", "Worker", "__version__", "init"]
+
+# Importing torch takes seconds, which `secagg-fl --help` and `init` must not pay.
+_HOMES = {
+    "Coordinator": "coordinator.coordinator",
+    "ModelConfig": "model.config",
+    "Worker": "worker.worker",
+    "init": "starter.folder",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

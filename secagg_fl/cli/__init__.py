@@ -1,0 +1,1 @@
+"""The secagg-fl command."""

@@ -1,0 +1,1 @@
+"""Local training, scores and the server's step: plain torch, no network."""

@@ -1,0 +1,1 @@
+"""ModelConfig, a model as data, and a model's state as plain arrays."""

@@ -1,0 +1,1 @@
+"""The secure sum and its number encoding. No sockets, clocks, files or torch."""

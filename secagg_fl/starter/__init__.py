@@ -1,0 +1,1 @@
+"""A new member's folder and its starter files."""

@@ -1,0 +1,1 @@
+"""Identities, TLS, websockets, message schemas and streams of tensors."""
