@@ -1,0 +1,56 @@
+"""The fixed list of reasons that a site can give.
+
+Only a code leaves the site, with at most one public name: a member's, a policy key's or a model's.
+Exception text can hold raw records, so it stays in the site's own log.
+"""
+
+from enum import Enum
+
+
+class Code(Enum):
+    """The name travels; the value is what the coordinator's user reads."""
+
+    BUSY = "it is busy with another job; wait for that job or stop it"
+    NO_DATASET = "it has no dataset of that name; add it under [datasets] in its worker.toml"
+    NO_MODEL = "it has no such site_model; add it under [models] in its worker.toml"
+    NO_TRAINER = "it has no such trainer; add it under [trainers] in its worker.toml"
+    NO_SCORER = "it has no such scorer; add it under [scorers] in its worker.toml"
+    NO_EXAMPLES = "its dataset has no training examples; give it some and restart it"
+    NO_TEST_SPLIT = "it has no test split"
+    UNSUPPORTED = "it cannot read this task; upgrade secagg-fl at the site, whose log says more"
+    MODEL_REFUSED = "it could not rebuild the model; its log says why"
+    MODEL_DIFFERS = "its site_model has other tensors than `model`; its log names them"
+    MISFIT = "the model or the loss does not fit its data; its log gives the shapes"
+    NOT_APPROVED = "it waits for its operator to approve this model: `secagg-fl approve FOLDER {about}`"
+    OVER_LIMIT = "the job is over its [policy] limit {about}; shrink the job or raise the limit there"
+    NOT_FINITE = "its loss or update is not finite; lower the learning rate, or check its data"
+    FAILED = "the task raised an error there; its log has the traceback"
+    BROKEN_TRUST = "it cannot read its trust/ folder; its log says why"
+    NO_AUDIT_LOG = "it cannot write its audit log; its log says why"
+
+    # The checks of the secure sum. An honest coordinator meets these only after a fault.
+    MALFORMED = "it was sent a malformed request"
+    OUT_OF_ORDER = "it was asked for a step out of order, or twice"
+    OLD_SUM_NUMBER = "it was sent a sum number that it has passed"
+    NOTHING_HELD = "it was asked to sum something that it does not hold, or has summed already"
+    BAD_LAYOUT = "the sum's layout does not match what it holds"
+    UNSORTED_MEMBERS = "a list of members was not a sorted set"
+    UNTRUSTED_MEMBER = "it does not trust {about} as a site"
+    BAD_CHANNEL_KEY = "the channel key of {about} is not signed by that member for this run"
+    NOT_A_MEMBER = "a list of members did not hold this site, with its current key"
+    LOW_THRESHOLD = "the sum's threshold is below what it accepts"
+    NOT_IN_BOUNDS = "{about} is in the main sum but was not in the bounds sum"
+    BAD_ENVELOPE = "the envelope from {about} did not open"
+    TOO_FEW = "the sum has too few sites for it"
+    UNKNOWN_SURVIVOR = "a listed site took no part in the step before"
+    NOT_CONFIRMED = "too few sites confirmed the same survivors"
+
+
+class Refusal(Exception):
+    """`detail` is for the site's own log and never travels."""
+
+    def __init__(self, code: Code, about: str = "", *, detail: str = "") -> None:
+        super().__init__(code.value.format(about=about))
+        self.code = code
+        self.about = about
+        self.detail = detail
