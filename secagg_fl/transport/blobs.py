@@ -1,0 +1,117 @@
+"""Tensors and model descriptions as blobs: raw bytes, named by their SHA-256, streamed in blocks."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from cryptography.hazmat.primitives import hashes
+from numpy.typing import NDArray
+
+from secagg_fl.protocol.terms import sha256
+from secagg_fl.transport.link import Link
+from secagg_fl.transport.messages import Task, Unreadable
+
+BLOCK_BYTES = 1 << 18
+
+Raw = NDArray[np.uint8]
+
+
+class Blob(NamedTuple):
+    digest: bytes
+    data: memoryview
+
+    @classmethod
+    def of(cls, data: bytes | memoryview) -> "Blob":
+        return cls(sha256(data), memoryview(data))
+
+
+def lacking(blobs: Sequence[Blob], held: frozenset[bytes]) -> tuple[int, ...]:
+    """The positions of the blobs to send. Equal ones go once."""
+    return tuple(
+        sorted({b.digest: position for position, b in enumerate(blobs) if b.digest not in held}.values())
+    )
+
+
+async def send_blobs(link: Link, blobs: Sequence[Blob]) -> None:
+    for block in _blocks(blobs):
+        await link.send_promptly(block)
+        await asyncio.sleep(0)  # a send that finds room never yields, and other links want their turn
+
+
+def _blocks(blobs: Sequence[Blob]) -> Iterator[bytes | memoryview]:
+    pieces: list[memoryview] = []
+    room = BLOCK_BYTES
+    for _, data in blobs:
+        while data:
+            pieces.append(data[:room])
+            data, room = data[room:], room - len(pieces[-1])
+            if not room:
+                yield pieces[0] if len(pieces) == 1 else b"".join(pieces)
+                pieces, room = [], BLOCK_BYTES
+    if pieces:
+        yield b"".join(pieces)
+
+
+class BlobStore:
+    """The blobs of a site's latest task, each checked against its digest."""
+
+    def __init__(self) -> None:
+        self._blobs: dict[bytes, Raw] = {}
+
+    def digests(self) -> tuple[bytes, ...]:
+        return tuple(self._blobs)
+
+    def clear(self) -> None:
+        self._blobs = {}
+
+    def hand_over(self) -> "BlobStore":
+        successor = BlobStore()
+        successor._blobs, self._blobs = self._blobs, {}
+        return successor
+
+    async def receive(self, link: Link, task: Task) -> list[Raw]:
+        """Reads the blobs that follow the task, and returns all that it names."""
+        arriving = _arriving(task)
+        wanted = {digest for digest, _ in task.blobs}
+        # Fresh memory costs a page fault for every page, so last round's buffers are written over.
+        spare: dict[int, list[Raw]] = {}
+        for digest in self._blobs.keys() - wanted:
+            buffer = self._blobs.pop(digest)
+            spare.setdefault(len(buffer), []).append(buffer)
+        block = memoryview(b"")
+        for digest, size in arriving:
+            buffer = spare[size].pop() if spare.get(size) else np.empty(size, np.uint8)
+            unfilled, running = buffer.data, hashes.Hash(hashes.SHA256())
+            while unfilled:
+                block = block or await _next_block(link)
+                piece, block = block[: len(unfilled)], block[len(unfilled) :]
+                unfilled[: len(piece)] = piece
+                running.update(piece)
+                unfilled = unfilled[len(piece) :]
+            if running.finalize() != digest:
+                raise Unreadable("a tensor that does not match its digest")
+            self._blobs[digest] = buffer
+        if block or any(d not in self._blobs or len(self._blobs[d]) != size for d, size in task.blobs):
+            raise Unreadable("a task whose tensors are not those that it names")
+        return [self._blobs[digest] for digest, _ in task.blobs]
+
+    async def skip(self, link: Link, task: Task) -> None:
+        """Reads past the blobs of a refused task without keeping them."""
+        self.clear()
+        left = sum(size for _, size in _arriving(task))
+        while left > 0:
+            left -= len(await _next_block(link))
+
+
+def _arriving(task: Task) -> list[tuple[bytes, int]]:
+    if len(set(task.following) & set(range(len(task.blobs)))) != len(task.following):
+        raise Unreadable("a task whose tensors are not those that it names")
+    return [task.blobs[position] for position in task.following]
+
+
+async def _next_block(link: Link) -> memoryview:
+    block = await link.receive_promptly()
+    if not block:
+        raise Unreadable("an empty block")
+    return memoryview(block)

@@ -1,0 +1,108 @@
+"""Dialling one address, and saying in plain words why it did not work."""
+
+import os
+import socket
+import ssl
+from typing import NamedTuple
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidMessage, InvalidProxyStatus, ProxyError, WebSocketException
+
+from secagg_fl.text import os_reason
+from secagg_fl.transport import websocket
+from secagg_fl.transport.address import Address
+from secagg_fl.transport.proxy import without_password
+from secagg_fl.transport.tls import Tls
+from secagg_fl.transport.websocket import Listening, WebSocketLink
+
+_DIAL_SECONDS = 10.0  # past this, TCP's own retries grow further apart than a fresh dial's
+_ISSUED_BY_AN_AUTHORITY = (2, 19, 20, 21)  # OpenSSL's verify codes
+
+
+class Trouble(NamedTuple):
+    reason: str
+    refused: bool = False  # a person must act, so there is no point in waiting
+
+
+class DialFailed(Exception):
+    def __init__(self, reason: str, refused: bool = False) -> None:
+        super().__init__(reason)
+        self.trouble = Trouble(reason, refused)
+
+
+class _Dialled(Listening, ClientConnection):
+    pass
+
+
+class _Connect(connect):
+    def process_redirect(self, exc: Exception) -> Exception:
+        return exc  # only the address in the settings is ever dialled
+
+
+async def dial(address: Address, place: int, tls: Tls, proxy: str | None, max_message: int) -> WebSocketLink:
+    try:
+        connection = await _Connect(
+            f"wss://{address}",
+            ssl=tls.context(server=False),
+            proxy=proxy,
+            create_connection=_Dialled,
+            user_agent_header=None,
+            **websocket.options(max_message, _DIAL_SECONDS),
+        )
+    except (OSError, EOFError, WebSocketException, UnicodeError) as error:
+        raise _explain(error, tls.own.name, proxy) from None
+    assert isinstance(connection, _Dialled)
+    peer = None
+    try:
+        peer = tls.peer(connection.transport.get_extra_info("ssl_object"))
+    finally:
+        if peer is None:
+            connection.transport.abort()
+    if peer is None:
+        raise DialFailed("its key is not that of another member in trust/", refused=True)
+    return WebSocketLink(connection, peer, place)
+
+
+def _explain(error: Exception, own_name: str, proxy: str | None) -> DialFailed:
+    via = f"the proxy {without_password(proxy)}" if proxy else ""
+    match error:
+        case InvalidProxyStatus(response=response) if response.status_code == 407:
+            fix = 'put the right ones in `proxy` as "http://user:password@host:port"'
+            return DialFailed(f"{via} did not accept the user name and password (HTTP 407); {fix}", True)
+        case InvalidProxyStatus(response=response) if response.status_code >= 500:
+            return DialFailed(f"{via} could not reach it (HTTP {response.status_code}); is it running?")
+        case InvalidProxyStatus(response=response):
+            fix = "ask for that address to be allowed; many proxies allow only port 443"
+            return DialFailed(f"{via} refused the connection (HTTP {response.status_code}); {fix}", True)
+        case ProxyError():
+            return DialFailed(f"{via} did not answer as an HTTP proxy; check `proxy`")
+        case ssl.SSLCertVerificationError(verify_code=code) if code in _ISSUED_BY_AN_AUTHORITY:
+            who = (
+                f"{via} inspects TLS" if via else "a firewall inspects TLS, or this is another kind of server"
+            )
+            fix = "check the address, and ask for it to be exempt from inspection"
+            return DialFailed(f"its certificate is no member's: {who}; {fix}", True)
+        case ssl.SSLCertVerificationError():
+            reason = "its key is not in this member's trust/; add its .crt file with `secagg-fl trust`"
+            return DialFailed(reason + (f", or ask whether {via} inspects TLS" if via else ""), True)
+        case InvalidMessage() | ssl.SSLError(reason="TLSV1_ALERT_UNKNOWN_CA" | "TLSV1_ALERT_DECRYPT_ERROR"):
+            # In TLS 1.3 the server checks our certificate after our side of the handshake has ended.
+            reason = (
+                f"it hung up on this member's key; add {own_name}.crt to its trust/ with `secagg-fl trust`"
+            )
+            return DialFailed(reason, True)
+        case ssl.SSLError() | WebSocketException():
+            return DialFailed("what answers there is not a secagg-fl member; check the address and port")
+        case socket.gaierror() | UnicodeError():
+            return DialFailed(f"the host name{f' of {via}' if via else ''} was not found; check it")
+        case TimeoutError():
+            return DialFailed(f"no answer{f' through {via}' if via else ''}; check the address and firewalls")
+        case ConnectionRefusedError():
+            return DialFailed(f"{via or 'its host'} refused the connection; is it running on that port?")
+        case OSError(errno=int(number)):
+            return DialFailed(
+                f"it cannot be reached{f' through {via}' if via else ''}: {os.strerror(number)}"
+            )
+        case OSError() if not isinstance(error, ConnectionError):
+            return DialFailed(f"it cannot be reached{f' through {via}' if via else ''}: {os_reason(error)}")
+    return DialFailed("the link was lost while it was being opened")

@@ -1,0 +1,79 @@
+"""A link to one authenticated member, whoever dialled and whatever carries it."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from enum import IntEnum
+from typing import Any
+
+from secagg_fl.transport.identity import Member
+
+STEP_SECONDS = 300.0  # the most that one message, or one step of a sum, may take
+
+
+class Farewell(IntEnum):
+    """Why a link was closed. It travels as the websocket close code."""
+
+    LEAVING = 1001
+    TOO_LARGE = 1009
+    JOB_ENDED = 4000
+    TIMED_OUT = 4001
+    REPLACED = 4002
+    BAD_MESSAGE = 4003
+    NOT_TRUSTED = 4004
+
+
+_REASONS: dict[int, str] = {
+    Farewell.LEAVING: "it closed the link",
+    Farewell.TOO_LARGE: "a message was over its size limit (max_message_bytes in a site's [policy])",
+    Farewell.JOB_ENDED: "the job ended",
+    Farewell.TIMED_OUT: "it stopped waiting for this member's answer",
+    Farewell.REPLACED: "a newer link of the same run took this one's place",
+    Farewell.BAD_MESSAGE: "it could not read a message from this member",
+    Farewell.NOT_TRUSTED: "it does not accept this member: check its trust/ and a site's `coordinator` key",
+}
+
+
+class LinkLost(Exception):
+    def __init__(self, farewell: int | None = None, reason: str = "") -> None:
+        super().__init__(reason or _REASONS.get(farewell or 0, "the link was lost"))
+        self.farewell = farewell
+
+
+class Link(ABC):
+    """`send` and `receive` raise LinkLost, also when the peer falls silent."""
+
+    peer: Member
+    place: int | None = None  # the position of its address among those that this member was given
+
+    @abstractmethod
+    async def send(self, data: bytes | memoryview) -> None:
+        """The caller may reuse `data` as soon as this returns."""
+
+    @abstractmethod
+    async def receive(self) -> bytes: ...
+
+    @abstractmethod
+    def close(self, farewell: Farewell = Farewell.LEAVING) -> None:
+        """Returns at once; the link counts as lost from here on."""
+
+    @property
+    @abstractmethod
+    def lost(self) -> "asyncio.Future[LinkLost]":
+        """Done as soon as the link can no longer be used. Never cancel it."""
+
+    async def unless_lost(self, other: "asyncio.Future[Any]") -> None:
+        """Waits until `other` is done or the link is lost, and cancels neither."""
+        await asyncio.wait([other, self.lost], return_when=asyncio.FIRST_COMPLETED)
+
+    async def receive_promptly(self) -> bytes:
+        async with asyncio.timeout(STEP_SECONDS):
+            return await self.receive()
+
+    async def send_promptly(self, data: bytes | memoryview) -> None:
+        async with asyncio.timeout(STEP_SECONDS):
+            await self.send(data)
+
+
+LinkHandler = Callable[[Link], Awaitable[bool]]
+"""Uses a link until it is done with it. Returns False if it was refused, so that redialling backs off."""

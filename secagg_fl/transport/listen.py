@@ -1,0 +1,149 @@
+"""Accepting links. A stranger's connections are few, short-lived and the first to go."""
+
+import asyncio
+import errno
+import os
+import ssl
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any, cast
+
+from websockets.asyncio.server import Server, ServerConnection, serve
+
+from secagg_fl.errors import SetupError
+from secagg_fl.text import os_reason
+from secagg_fl.transport import websocket
+from secagg_fl.transport.address import Address
+from secagg_fl.transport.tls import Tls
+from secagg_fl.transport.websocket import Listening, WebSocketLink
+
+HANDSHAKE_SECONDS = 30.0
+
+
+class _EarlyData(asyncio.Protocol):
+    """Holds what arrives between the end of the TLS handshake and the websocket's start."""
+
+    def __init__(self) -> None:
+        self.data = b""
+
+    def data_received(self, data: bytes) -> None:
+        self.data += data
+
+
+class _Accepted(Listening, ServerConnection):
+    """Starts TLS itself, so that each connection meets today's trust/ and each failure can be logged."""
+
+    listener: "Listener"
+    host = ""
+    started = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.listener.admit(self, cast(asyncio.Transport, transport))
+
+    def start(self, secured: asyncio.Transport, early: bytes) -> None:
+        self.started = True
+        secured.set_protocol(self)
+        super().connection_made(secured)
+        if early:
+            self.data_received(early)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.started:
+            super().connection_lost(exc)
+
+
+class Listener:
+    def __init__(
+        self,
+        tls: Tls,
+        use: Callable[[WebSocketLink], Awaitable[object]],
+        turned_away: Callable[[str, str], None],
+        max_pending: int,
+    ) -> None:
+        self._tls, self._use, self._turned_away, self._max_pending = tls, use, turned_away, max_pending
+        self._pending: dict[asyncio.Task[None], tuple[str, asyncio.Transport]] = {}  # oldest first
+        self._server: Server | None = None
+
+    async def open(self, address: Address, max_message: int) -> Address:
+        def accepted(*args: Any, **kwargs: Any) -> _Accepted:
+            connection = _Accepted(*args, **kwargs)
+            connection.listener = self
+            return connection
+
+        try:
+            self._server = await serve(
+                self._serve,
+                *address,
+                create_connection=cast(type[ServerConnection], accepted),
+                server_header=None,
+                backlog=1024,
+                **websocket.options(max_message, HANDSHAKE_SECONDS),
+            )
+        except OSError as error:
+            raise SetupError(f"cannot listen on {address}: {_why_not(error)}") from None
+        return address._replace(port=self._server.sockets[0].getsockname()[1])
+
+    async def close(self) -> None:
+        if self._server is not None:
+            self._server.close(close_connections=False)
+            for task in list(self._pending):
+                self._evict(task)
+            await asyncio.wait([asyncio.ensure_future(self._server.wait_closed())], timeout=3)
+
+    def admit(self, connection: _Accepted, plain: asyncio.Transport) -> None:
+        plain.pause_reading()
+        connection.host = str((plain.get_extra_info("peername") or ["?"])[0])
+        if len(self._pending) >= self._max_pending:
+            # The oldest of the busiest host goes, so that one host's flood costs only that host.
+            ((busiest, _),) = Counter(host for host, _ in self._pending.values()).most_common(1)
+            self._evict(next(task for task, (host, _) in self._pending.items() if host == busiest))
+        task = asyncio.create_task(self._secure(connection, plain))
+        self._pending[task] = (connection.host, plain)
+        task.add_done_callback(lambda done: self._pending.pop(done, None))
+
+    def _evict(self, task: "asyncio.Task[None]") -> None:
+        _, plain = self._pending.pop(task)
+        if task.cancel():
+            plain.abort()
+
+    async def _secure(self, connection: _Accepted, plain: asyncio.Transport) -> None:
+        early = _EarlyData()
+        try:
+            secured = await asyncio.get_running_loop().start_tls(
+                plain,
+                early,
+                self._tls.context(server=True),
+                server_side=True,
+                ssl_handshake_timeout=HANDSHAKE_SECONDS,
+            )
+        except ssl.SSLCertVerificationError:
+            self._turned_away(
+                connection.host, "its key is not in trust/; add its .crt with `secagg-fl trust`"
+            )
+        except SetupError as error:
+            self._turned_away(connection.host, str(error))
+        except OSError:
+            pass  # a port scan, or a dialler that does not trust this member and says so in its own log
+        else:
+            if secured is not None and not secured.is_closing():
+                connection.start(secured, early.data)
+                return
+        plain.abort()
+
+    async def _serve(self, connection: ServerConnection) -> None:
+        assert isinstance(connection, _Accepted)
+        peer = self._tls.peer(connection.transport.get_extra_info("ssl_object"))
+        if peer is None:
+            self._turned_away(connection.host, "its key is not that of another member in trust/")
+        else:
+            await self._use(WebSocketLink(connection, peer, None))
+
+
+def _why_not(error: OSError) -> str:
+    match error.errno:
+        case errno.EADDRINUSE:
+            return "the port is in use. Stop the program that has it, or choose another port in `listen`."
+        case errno.EACCES:
+            return "ports below 1024 need special rights. Grant them, or choose a higher port in `listen`."
+    reason = os.strerror(error.errno) if error.errno and error.errno > 0 else os_reason(error)
+    return f"{reason}. `listen` takes an address of this host, or 0.0.0.0 for all of them."

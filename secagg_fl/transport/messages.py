@@ -1,0 +1,163 @@
+"""The control messages, as msgpack. The coordinator asks and the site answers, strictly in turn.
+
+Fields that a member does not know are ignored, so that a later release can add optional ones.
+"""
+
+from typing import Annotated, TypeVar
+
+import msgpack
+from pydantic import BaseModel, ConfigDict, Field
+
+from secagg_fl.protocol.steps import Confirmations, Delivery, Shares
+from secagg_fl.protocol.terms import FEWEST_SITES, Card, Terms, pack, sha256
+
+MAX_MESSAGE_BYTES = 8 << 20
+_MAX_ITEMS = 100_000  # in any one list or map
+_MAX_CONTAINERS = 200_000  # an empty list takes one byte to send and dozens to hold
+
+Digest = Annotated[bytes, Field(min_length=32, max_length=32)]
+Label = Annotated[str, Field(max_length=200)]
+
+
+class Unreadable(Exception):
+    """What arrived is not the message that was due."""
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    def encode(self) -> bytes:
+        return pack((type(self).__name__, self.__dict__))
+
+
+# From the coordinator.
+
+
+class Greeting(Message):
+    """Opens every link. This message and Incompatible keep their form in every version."""
+
+    versions: Annotated[tuple[int, ...], Field(max_length=16)]
+    release: Label
+    run: Annotated[bytes, Field(min_length=16, max_length=16)]
+
+
+class AskStanding(Message):
+    pass
+
+
+class Task(Message):
+    """The blobs that the site lacks follow as a stream of raw blocks."""
+
+    kind: Label
+    body: bytes
+    blobs: tuple[tuple[Digest, Annotated[int, Field(ge=0)]], ...]  # each one's digest and size
+    following: tuple[int, ...] = ()  # positions in `blobs`
+    terms: Terms | None = None  # the sum that is expected next; opening it now saves a round trip
+
+    def digest(self) -> bytes:
+        return sha256(pack((self.kind, self.body, self.blobs)))
+
+
+class AskShares(Message):
+    terms: Terms
+
+
+class AskUpload(Message):
+    delivery: Delivery
+    confirm: bool = False  # also confirm the senders as the survivors, which saves a round trip
+
+
+class AskConfirm(Message):
+    survivors: tuple[int, ...]
+
+
+class AskUnmask(Message):
+    confirmations: Confirmations
+
+
+# From a site. Nothing here may depend on its data, unless it is masked.
+
+
+class Hello(Message):
+    version: int
+    release: Label
+    card: Card
+    holds: tuple[Digest, ...]  # blobs left from an earlier link of this run
+
+
+class Incompatible(Message):
+    versions: Annotated[tuple[int, ...], Field(max_length=16)]
+    release: Label
+
+
+class Standing(Message):
+    """Whom the site will share a sum with."""
+
+    trusts: tuple[tuple[Label, Digest], ...]
+    min_workers: Annotated[int, Field(ge=FEWEST_SITES)]
+
+
+class Ready(Message):
+    fields: tuple[Label, ...]  # the names of the exact numbers that it now holds
+    shares: Shares | None = None
+
+
+class Shared(Message):
+    shares: Shares
+
+
+class Uploading(Message):
+    """The masked vector follows as raw blocks, and then Uploaded."""
+
+
+class Uploaded(Message):
+    exact_part: bytes
+    tags: bytes = b""
+
+
+class Confirmed(Message):
+    tags: bytes
+
+
+class Revealed(Message):
+    shares: bytes
+
+
+class Refused(Message):
+    code: Label
+    about: Label = ""
+
+
+M = TypeVar("M", bound=Message)
+
+
+def unpack(data: bytes) -> object:
+    """Plain data only, with tuples for lists."""
+    containers = 0
+
+    def count(container: object) -> object:
+        nonlocal containers
+        containers += 1
+        if containers > _MAX_CONTAINERS:
+            raise ValueError("too many lists and maps")
+        return container
+
+    counted = {"list_hook": count, "object_hook": count} if len(data) > _MAX_CONTAINERS else {}
+    try:
+        return msgpack.unpackb(
+            data, use_list=False, max_array_len=_MAX_ITEMS, max_map_len=_MAX_ITEMS, max_ext_len=0, **counted
+        )
+    except (ValueError, msgpack.UnpackException):
+        raise Unreadable("a message that is not well-formed, or is nested too deeply") from None
+
+
+def decode(data: bytes, *expected: type[M]) -> M:
+    match unpack(data):
+        case (str(name), dict(fields)):
+            for kind in expected:
+                if kind.__name__ == name:
+                    try:
+                        return kind.model_validate(fields)
+                    except ValueError:
+                        raise Unreadable(f"a malformed {name} message") from None
+    raise Unreadable("a message of another kind than was due")

@@ -1,0 +1,125 @@
+"""A member's links. It listens, dials or both, and hands every link to one handler."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Annotated
+
+from pydantic import Field
+
+from secagg_fl.errors import SetupError
+from secagg_fl.settings import Settings
+from secagg_fl.transport.address import Address, ListenAddress
+from secagg_fl.transport.dial import DialFailed, Trouble, dial
+from secagg_fl.transport.link import LinkHandler
+from secagg_fl.transport.listen import Listener
+from secagg_fl.transport.messages import MAX_MESSAGE_BYTES
+from secagg_fl.transport.proxy import ProxySetting, proxy_for
+from secagg_fl.transport.tls import Tls
+from secagg_fl.transport.trust import TrustFolder
+from secagg_fl.transport.websocket import WebSocketLink
+
+MAX_PENDING_HANDSHAKES = 256
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 3.0
+_ATTEMPT_SPACING = 5.0
+
+_log = logging.getLogger(__name__)
+_jitter = random.Random()  # its own generator: training seeds the global one
+
+
+class LinkSettings(Settings):
+    """The keys that worker.toml and job.toml have in common."""
+
+    listen: ListenAddress | None = None
+    proxy: ProxySetting = None
+    ping_timeout: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 40.0
+
+
+class Network:
+    def __init__(
+        self,
+        trust: TrustFolder,
+        settings: LinkSettings,
+        addresses: Sequence[Address],
+        *,
+        handler: LinkHandler,
+        dial_failed: Callable[[int, Trouble], None],
+        turned_away: Callable[[str], None],
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        max_pending_handshakes: int = MAX_PENDING_HANDSHAKES,
+    ) -> None:
+        self.address: Address | None = None  # where it listens, once open
+        self._tls, self._settings, self._max_message = Tls(trust), settings, max_message_bytes
+        self._routes = [(address, proxy_for(address, settings.proxy)) for address in addresses]
+        self._handler, self._dial_failed, self._turned_away = handler, dial_failed, turned_away
+        self._listener = Listener(self._tls, self._use, self._note_stranger, max_pending_handshakes)
+        self._strangers: set[tuple[str, str]] = set()
+        self._diallers: list[asyncio.Task[None]] = []
+        self._in_use: set[asyncio.Task[bool]] = set()
+        self._hurry = asyncio.Event()
+        self._closed = False
+
+    async def open(self) -> None:
+        if self._settings.listen:
+            self.address = await self._listener.open(self._settings.listen, self._max_message)
+        self._diallers = [asyncio.create_task(self._keep_dialling(p)) for p in range(len(self._routes))]
+
+    def dial_now(self) -> None:
+        """Cuts every pause between dials short."""
+        self._hurry.set()
+        self._hurry = asyncio.Event()
+
+    async def close(self) -> None:
+        self._closed = True
+        tasks = [*self._diallers, *self._in_use]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(self._listener.close(), *tasks, return_exceptions=True)
+
+    async def _use(self, link: WebSocketLink) -> bool:
+        if self._closed:
+            return False
+        task = asyncio.create_task(link.run(self._handler, self._settings.ping_timeout))
+        self._in_use.add(task)
+        task.add_done_callback(self._in_use.discard)
+        await asyncio.wait([task])
+        if task.cancelled():
+            return False
+        if error := task.exception():  # one link's surprise must not stop the member
+            _log.error("the link to %s failed", link.peer.name, exc_info=error)
+            return False
+        return task.result()
+
+    async def _keep_dialling(self, place: int) -> None:
+        address, proxy = self._routes[place]
+        clock = asyncio.get_running_loop().time
+        pause, last = _FIRST_PAUSE, None
+        while True:
+            began = clock()
+            try:
+                link = await dial(address, place, self._tls, proxy, self._max_message)
+            except (DialFailed, SetupError) as error:
+                trouble = error.trouble if isinstance(error, DialFailed) else Trouble(str(error))
+                # A member that dies mid-handshake looks like one that refuses, but only once.
+                if not trouble.refused or trouble == last:
+                    self._dial_failed(place, trouble)
+                elif last is None or not last.refused:
+                    pause = _FIRST_PAUSE
+                last = trouble
+                wait = min(pause, max(_FIRST_PAUSE, began + _ATTEMPT_SPACING - clock()))
+            else:
+                last = None
+                if await self._use(link):
+                    pause = _FIRST_PAUSE
+                wait = pause
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait * _jitter.uniform(0.7, 1)):
+                    await self._hurry.wait()
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _note_stranger(self, host: str, why: str) -> None:
+        if len(self._strangers) < 1000 and (host, why) not in self._strangers:  # a flood cannot fill the log
+            self._strangers.add((host, why))
+            self._turned_away(f"turned away a connection from {host}: {why}")

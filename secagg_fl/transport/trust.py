@@ -1,0 +1,92 @@
+"""A member's trust/ folder: one certificate for each member that it trusts, its own included."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from secagg_fl.errors import SetupError
+from secagg_fl.files import replacing
+from secagg_fl.text import os_reason
+from secagg_fl.transport.identity import Identity, Member, read_key, read_member
+
+Trust = Callable[[], Mapping[str, Member]]
+"""The trusted members by name, as of now. It returns the same object until they change."""
+
+
+class TrustFolder:
+    def __init__(self, member_folder: Path) -> None:
+        self.member_folder = member_folder
+        self.path = member_folder / "trust"
+        self._stamps: list[tuple[str, int, int, int]] | None = None
+        self._members: dict[str, Member] = {}
+        self._files: dict[str, Path] = {}
+
+    def __call__(self) -> Mapping[str, Member]:
+        stamps = self._list()
+        if stamps != self._stamps:
+            files = [self.path / name for name, *_ in stamps]
+            by_file = {file: read_member(file) for file in files}
+            _refuse_repeats(by_file)
+            self._members = {m.name: m for m in sorted(by_file.values(), key=lambda m: m.name)}
+            self._files = {member.name: file for file, member in by_file.items()}
+            self._stamps = stamps
+        return self._members
+
+    def file_of(self, member: Member) -> Path:
+        return self._files[member.name]
+
+    def holder_of(self, key: bytes) -> Member | None:
+        return next((member for member in self().values() if member.key == key), None)
+
+    def identity(self) -> Identity:
+        key = read_key(self.member_folder)
+        member = self.holder_of(key.public_key().public_bytes_raw())
+        if member is None:
+            raise SetupError(
+                f"{self.path} lacks this member's own certificate. "
+                f"Run `secagg-fl init {self.member_folder} --name NAME` to write it again; the key is kept."
+            )
+        return Identity(member, key)
+
+    def add(self, member: Member) -> None:
+        """A key that is trusted under another name takes the new one. A name never changes its key."""
+        old, path = self.holder_of(member.key), self.path / f"{member.name}.crt"
+        if old == member:
+            return
+        for other in self().values():
+            if other != old and (
+                other.name.casefold() == member.name.casefold() or self.file_of(other) == path
+            ):
+                raise SetupError(
+                    f"{self.file_of(other)} already holds another key ({other.fingerprint}). "
+                    f"If {member.name} really has a new key, delete that file first."
+                )
+        try:
+            self.path.mkdir(exist_ok=True)
+            with replacing(path) as partial:
+                partial.write_bytes(member.certificate)
+                if old:
+                    self.file_of(old).unlink()
+        except OSError as error:
+            raise SetupError(f"cannot write {path}: {os_reason(error)}.") from None
+
+    def _list(self) -> list[tuple[str, int, int, int]]:
+        stamps = []
+        try:
+            with os.scandir(self.path) as entries:
+                for entry in entries:
+                    if entry.name.lower().endswith(".crt") and not entry.name.startswith("."):
+                        stat = entry.stat()
+                        stamps.append((entry.name, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size))
+        except OSError as error:
+            if self.path.exists():
+                raise SetupError(f"cannot read {error.filename}: {os_reason(error)}.") from None
+        return sorted(stamps)
+
+
+def _refuse_repeats(by_file: Mapping[Path, Member]) -> None:
+    seen: dict[str | bytes, Path] = {}
+    for file, member in by_file.items():
+        for what, value in (("key", member.key), ("name", member.name.casefold())):
+            if seen.setdefault(value, file) != file:
+                raise SetupError(f"{seen[value]} and {file} hold the same {what}. Delete one of them.")

@@ -1,0 +1,127 @@
+"""A link over a websocket, with a heartbeat."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import Any
+
+from websockets.asyncio.connection import Connection
+from websockets.exceptions import ConnectionClosed
+
+from secagg_fl.transport.identity import Member
+from secagg_fl.transport.link import Farewell, Link, LinkHandler, LinkLost
+
+HEARTBEAT_SECONDS = 1.0  # often enough for any firewall that forgets idle links
+_CLOSE_SECONDS = 1.0
+
+_library_log = logging.getLogger("secagg_fl.websockets")
+_library_log.setLevel(logging.CRITICAL)  # failures are reported in our own words, without tracebacks
+
+
+def options(max_message_bytes: int, open_timeout: float) -> dict[str, Any]:
+    return {
+        "compression": None,  # masked vectors do not compress, and trying is 17 times slower
+        "max_size": max_message_bytes,
+        "max_queue": 2,
+        "ping_interval": None,  # see WebSocketLink
+        "open_timeout": open_timeout,
+        "close_timeout": _CLOSE_SECONDS,
+        "logger": _library_log,
+    }
+
+
+class Listening(Connection):
+    """Notes that bytes arrived, even if they do not make a whole message yet."""
+
+    heard = False
+
+    def data_received(self, data: bytes) -> None:
+        self.heard = True
+        super().data_received(data)
+
+
+class WebSocketLink(Link):
+    """Each end sends a heartbeat every second, and any byte from the peer counts as a sign of life.
+
+    A ping's answer would queue behind an upload on a slow line, and a healthy site would be dropped.
+    """
+
+    def __init__(self, connection: Listening, peer: Member, place: int | None) -> None:
+        self.peer = peer
+        self.place = place
+        self._connection = connection
+        self._farewell = Farewell.LEAVING
+        self._lost: asyncio.Future[LinkLost] = asyncio.get_running_loop().create_future()
+
+    @property
+    def lost(self) -> "asyncio.Future[LinkLost]":
+        return self._lost
+
+    async def send(self, data: bytes | memoryview) -> None:
+        if self._lost.done():
+            raise self._loss()
+        try:
+            await self._connection.send(data)
+        except ConnectionClosed:
+            raise self._loss() from None
+
+    async def receive(self) -> bytes:
+        try:
+            return await self._connection.recv(decode=False)
+        except ConnectionClosed:
+            raise self._loss() from None
+
+    def close(self, farewell: Farewell = Farewell.LEAVING) -> None:
+        if not self._lost.done():
+            self._farewell = farewell
+            self._lost.set_result(LinkLost(reason="this member closed the link"))
+
+    async def run(self, handler: LinkHandler, ping_timeout: float) -> bool:
+        """Keeps the link alive while the handler uses it."""
+        chores = map(asyncio.create_task, (self._beat(), self._watch(ping_timeout), self._notice_close()))
+        background, closing = list(chores), asyncio.create_task(self._close_once_lost())
+        try:
+            return await handler(self)
+        finally:
+            self.close()
+            for task in background:
+                task.cancel()
+            await asyncio.shield(closing)
+
+    def _loss(self) -> LinkLost:
+        if not self._lost.done():
+            received, sent = self._connection.protocol.close_rcvd, self._connection.protocol.close_sent
+            if received is None and sent is not None and sent.code == Farewell.TOO_LARGE:
+                self._lost.set_result(LinkLost(reason="it sent a message over the size limit"))
+            else:
+                self._lost.set_result(LinkLost(received.code if received else None))
+        first = self._lost.result()
+        return LinkLost(first.farewell, str(first))
+
+    async def _beat(self) -> None:
+        with suppress(ConnectionClosed):
+            while True:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                await self._connection.pong()
+
+    async def _watch(self, ping_timeout: float) -> None:
+        silence = 0.0
+        while silence < ping_timeout:
+            # Counting beats, not the clock, keeps a stall in this process from being blamed on the peer.
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            silence = 0.0 if self._connection.heard else silence + HEARTBEAT_SECONDS
+            self._connection.heard = False
+        if not self._lost.done():
+            self._lost.set_result(LinkLost(reason=f"nothing came from it for {ping_timeout:g} s"))
+        self._connection.transport.abort()
+
+    async def _notice_close(self) -> None:
+        await self._connection.wait_closed()
+        self._loss()
+
+    async def _close_once_lost(self) -> None:
+        await asyncio.shield(self._lost)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await self._connection.close(self._farewell)
+        self._connection.transport.abort()
