@@ -1,0 +1,63 @@
+"""The losses that a job can name, and what each expects of a model's output."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import torch
+from torch.nn import functional
+
+_IGNORED_LABEL = -100  # torch's default ignore_index
+
+
+class Loss(NamedTuple):
+    function: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    output: Literal["classes", "logit", "probability", "value"]
+
+    def align(self, output: object, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Brings both to the shapes and types that the function takes. Nothing is ever broadcast."""
+        if not isinstance(output, torch.Tensor):
+            raise TypeError(f"the model returned a {type(output).__name__}, and the loss needs one tensor")
+        if self.output == "classes":
+            return _align_classes(output, target)
+        if output.squeeze().shape != target.squeeze().shape:
+            raise ValueError(f"the output is {list(output.shape)}, but the labels are {list(target.shape)}")
+        return output, target.reshape(output.shape).to(output.dtype)
+
+    def hits(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor | None:
+        """Whether each aligned prediction is right, or None where that has no meaning."""
+        if self.output == "classes":
+            labels = target.argmax(1) if target.is_floating_point() else target
+            return (output.argmax(1) == labels)[labels != _IGNORED_LABEL]
+        if self.output == "value":
+            return None
+        return (output > (0 if self.output == "logit" else 0.5)) == (target > 0.5)
+
+
+def _align_classes(output: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if output.ndim < 2 or output.shape[1:].numel() == 1:
+        raise ValueError(
+            f"the output is {list(output.shape)}, and this loss needs a score for each of two or more "
+            "classes; for a single score use binary_cross_entropy_with_logits"
+        )
+    if target.shape == output.shape:  # a probability for each class
+        return output, target.to(output.dtype)
+    if target.ndim == output.ndim and target.shape[1] == 1:
+        target = target.squeeze(1)
+    if target.is_floating_point() and not torch.equal(target, target.round()):
+        raise ValueError("the labels are not whole numbers, and this loss needs classes")
+    if target.shape != (len(output), *output.shape[2:]) and target.shape == output.shape[:-1]:
+        output = output.movedim(-1, 1)  # sequence models put the classes last
+    return output, target.long()
+
+
+_BY_TORCH_NAME = {
+    "cross_entropy": Loss(functional.cross_entropy, "classes"),
+    "nll_loss": Loss(functional.nll_loss, "classes"),
+    "binary_cross_entropy": Loss(functional.binary_cross_entropy, "probability"),
+    "binary_cross_entropy_with_logits": Loss(functional.binary_cross_entropy_with_logits, "logit"),
+    "mse_loss": Loss(functional.mse_loss, "value"),
+    "l1_loss": Loss(functional.l1_loss, "value"),
+    "smooth_l1_loss": Loss(functional.smooth_l1_loss, "value"),
+    "huber_loss": Loss(functional.huber_loss, "value"),
+}
+LOSSES = _BY_TORCH_NAME | {name.removesuffix("_loss"): loss for name, loss in _BY_TORCH_NAME.items()}

@@ -1,0 +1,108 @@
+"""A model's state as flat numpy arrays, and back. Each tensor keeps its type; tied ones appear once."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from secagg_fl.errors import SetupError
+
+Flat = NDArray[Any]
+BFLOAT16_BITS = np.dtype("<u2")  # numpy has no bfloat16, and no other tensor is held as uint16
+
+STORAGE: dict[str, np.dtype[Any]] = {
+    "bfloat16": BFLOAT16_BITS,
+    **{
+        name: np.dtype(name)
+        for name in ("float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
+    },
+}
+_TYPE_NAMES = {getattr(torch, name): name for name in STORAGE}
+
+
+class TensorSpec(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def spec_of(name: str, tensor: object) -> TensorSpec:
+    if not isinstance(tensor, torch.Tensor):
+        raise SetupError(
+            f"the model's state {name} is not a tensor, so it cannot be averaged. Make it a buffer."
+        )
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise SetupError(
+            f"the model's tensor {name} has no values yet. Run one batch through the model first."
+        )
+    if tensor.dtype not in _TYPE_NAMES or tensor.layout != torch.strided:
+        kind = tensor.dtype if tensor.layout == torch.strided else tensor.layout
+        raise SetupError(
+            f"the model's tensor {name} is {kind}, which cannot be averaged. "
+            f"Hold it as a dense tensor of one of: {', '.join(STORAGE)}."
+        )
+    return TensorSpec(name, _TYPE_NAMES[tensor.dtype], tuple(tensor.shape))
+
+
+def state_specs(model: nn.Module) -> tuple[TensorSpec, ...]:
+    """The entries of the state dict, with each set of tied tensors under its first name."""
+    first: dict[object, TensorSpec] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        spec = spec_of(name, tensor)
+        memory = (tensor.device, tensor.data_ptr(), spec.dtype, spec.shape, tensor.stride())
+        first.setdefault(memory if spec.size else name, spec)
+    return tuple(first.values())
+
+
+def flatten(tensor: torch.Tensor) -> Flat:
+    """A view where the tensor is on the CPU and contiguous, and otherwise a copy."""
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.detach().view(torch.uint16)
+    return tensor.numpy(force=True).ravel()
+
+
+def unflatten(values: Flat, spec: TensorSpec) -> torch.Tensor:
+    tensor = torch.from_numpy(values.reshape(spec.shape))
+    return tensor.view(torch.bfloat16) if spec.dtype == "bfloat16" else tensor
+
+
+def widen(values: Flat) -> Flat:
+    """Numbers that numpy can compute with."""
+    return (values.astype(np.uint32) << 16).view(np.float32) if values.dtype == BFLOAT16_BITS else values
+
+
+def is_integer(values: Flat) -> bool:
+    return values.dtype.kind != "f" and values.dtype != BFLOAT16_BITS
+
+
+def assign(
+    targets: Mapping[str, torch.Tensor], specs: tuple[TensorSpec, ...], values: Mapping[str, Flat]
+) -> None:
+    with torch.no_grad():
+        for spec in specs:
+            targets[spec.name].copy_(unflatten(values[spec.name], spec))
+
+
+def duplicate(model: nn.Module) -> nn.Module:
+    # weight_norm and its kin leave computed tensors as attributes, which deepcopy refuses.
+    computed: dict[int, Any] = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    try:
+        return copy.deepcopy(model, computed)
+    except Exception as error:
+        raise SetupError(
+            f"the model cannot be copied ({error}). Remove what copy.deepcopy refuses."
+        ) from error
