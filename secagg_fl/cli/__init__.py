@@ -1,1 +1,92 @@
-"""The secagg-fl command."""
+"""The secagg-fl command. Each command imports what it needs itself, so that `--help` and `init` are quick."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from secagg_fl.errors import Error, SetupError
+from secagg_fl.text import printable
+from secagg_fl.version import __version__
+
+_PATH = click.Path(path_type=Path)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if hasattr(stream, "reconfigure"):  # a site's own prints are part of its log
+                stream.reconfigure(line_buffering=True, errors="backslashreplace")
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            click.echo("\n".join(printable(line, 20_000) for line in f"error: {error}".split("\n")), err=True)
+            ctx.exit(2 if isinstance(error, SetupError) else 1)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="secagg-fl")
+def main() -> None:
+    """Train one PyTorch model across sites. Only the sum of their updates is ever unmasked."""
+
+
+@main.command()
+@click.option("--out", type=_PATH, metavar="DIR", help="Keep the model and metrics in this folder.")
+def demo(out: Path | None) -> None:
+    """Train across real worker processes on this machine."""
+    from secagg_fl.cli.demo import run_demo
+
+    run_demo(out)
+
+
+@main.command()
+@click.argument("folder", type=_PATH)
+@click.option("--name", help="The member's name. Default: the folder's. On an existing member it renames.")
+def init(folder: Path, name: str | None) -> None:
+    """Make a member's key, certificate and starter files."""
+    from secagg_fl.cli.members import make_member
+
+    make_member(folder, name)
+
+
+@main.command()
+@click.argument("folder", type=_PATH)
+@click.argument("certificates", type=_PATH, nargs=-1, metavar="[FILE.crt]...")
+def trust(folder: Path, certificates: tuple[Path, ...]) -> None:
+    """List the members that FOLDER trusts, or add some."""
+    from secagg_fl.cli.members import add_or_list_trusted
+
+    add_or_list_trusted(folder, certificates)
+
+
+@main.command()
+@click.argument("file", type=_PATH, metavar="FOLDER/worker.toml")
+@click.option("--until-stdin-closes", is_flag=True, hidden=True)  # for the local launcher
+def worker(file: Path, until_stdin_closes: bool) -> None:
+    """Serve as a site, job after job, until stopped."""
+    from secagg_fl.cli.serving import serve_worker
+
+    serve_worker(file / "worker.toml" if file.is_dir() else file, until_stdin_closes)
+
+
+@main.command()
+@click.argument("file", type=_PATH, metavar="FOLDER/job.toml")
+def run(file: Path) -> None:
+    """Coordinate one job. Run it again to resume."""
+    from secagg_fl.cli.serving import run_job
+
+    run_job(file / "job.toml" if file.is_dir() else file)
+
+
+@main.command()
+@click.argument("folder", type=_PATH)
+@click.argument("model_id", required=False, metavar="[ID]")
+def approve(folder: Path, model_id: str | None) -> None:
+    """Show the models that wait at a site, or approve one."""
+    from secagg_fl.cli.members import approve_or_list_models
+
+    approve_or_list_models(folder.parent if folder.is_file() else folder, model_id)

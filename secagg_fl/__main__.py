@@ -1,0 +1,4 @@
+from secagg_fl.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""The two long-running commands. Each is a thin shell over the Python API."""
+
+from pathlib import Path
+
+from secagg_fl.cli.stopping import run_until_stopped, stop_when_stdin_closes
+
+
+def serve_worker(file: Path, until_stdin_closes: bool) -> None:
+    async def serve() -> None:
+        if until_stdin_closes:
+            stop_when_stdin_closes()
+        from secagg_fl.worker.log import log_to_stdout
+        from secagg_fl.worker.worker import Worker
+
+        log_to_stdout()
+        await Worker.from_file(file).serve_forever()
+
+    run_until_stopped(serve, "stopped", status=0)
+
+
+def run_job(file: Path) -> None:
+    async def run() -> None:
+        from secagg_fl.coordinator.coordinator import Coordinator
+        from secagg_fl.coordinator.job_file import read_job
+
+        job = read_job(file)
+        async with Coordinator(job.folder, **job.links) as coordinator:
+            await coordinator.fit(job.config, **job.fit)
+
+    run_until_stopped(run, "stopped: every finished round is saved, and the same command resumes", status=1)

@@ -1,0 +1,60 @@
+"""Runs a command's coroutine so that Ctrl-C and SIGTERM stop it cleanly, and within seconds."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, NoReturn
+
+_GRACE_SECONDS = 8.0
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+
+
+def run_until_stopped(main: Callable[[], Coroutine[Any, Any, object]], farewell: str, status: int) -> None:
+    """On a signal it cancels `main`, prints `farewell` and exits with `status`.
+
+    Put slow imports inside `main`, so that a signal that comes during them is handled too.
+    """
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        task = loop.create_task(main())
+        deadline = threading.Timer(_GRACE_SECONDS, _exit_now, (farewell, status))
+        deadline.daemon = True
+
+        def stop(*_: object) -> None:
+            if deadline.ident is None:
+                deadline.start()
+                loop.call_soon_threadsafe(task.cancel)
+
+        before = {number: signal.signal(number, stop) for number in _SIGNALS}
+        try:
+            with suppress(asyncio.CancelledError):
+                loop.run_until_complete(task)
+            if task.cancelled():
+                _exit_now(farewell, status)
+        finally:
+            deadline.cancel()
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def stop_when_stdin_closes() -> None:
+    loop = asyncio.get_running_loop()
+
+    def watch() -> None:
+        while os.read(0, 4096):
+            pass
+        loop.call_soon_threadsafe(signal.raise_signal, signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _exit_now(farewell: str, status: int) -> NoReturn:
+    # A normal exit would tear the interpreter down around a trainer that is still inside torch.
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        print(farewell, file=sys.stderr, flush=True)
+    os._exit(status)

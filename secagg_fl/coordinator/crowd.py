@@ -1,0 +1,55 @@
+"""Which of the sites at hand can be in one sum: all trust each other, and there are enough for each."""
+
+from collections.abc import Collection, Iterable
+
+from secagg_fl.coordinator.remote import Absence, Absences, RemoteSite
+from secagg_fl.protocol.terms import FEWEST_SITES, lowest_threshold
+from secagg_fl.text import listed
+
+
+def form_crowd(
+    sites: Iterable[RemoteSite], absent: Absences, complaints: Collection[tuple[str, str]] = ()
+) -> list[RemoteSite]:
+    """`complaints` are (site, accused) pairs from a failed sum, and count like distrust."""
+    crowd = {site.name: site for site in sorted(sites, key=lambda site: site.name)}
+    everyone = {site.identity for site in crowd.values()}
+    distrusts = {
+        name: {other for other, _ in everyone - site.trusts} - {name} for name, site in crowd.items()
+    }
+    accuses = {name: set(others) for name, others in distrusts.items()}
+    for name, accused in complaints:
+        if name in crowd and accused in crowd and accused != name:
+            accuses[name].add(accused)
+
+    while any(accuses.values()):
+        accusers: dict[str, set[str]] = {name: set() for name in crowd}
+        for name, others in accuses.items():
+            for other in others:
+                accusers[other].add(name)
+        # The site at odds with most others goes first; of two, the one that is distrusted.
+        name = max(crowd, key=lambda n: (len(accusers[n] | accuses[n]), len(accusers[n]), n))
+        absent[name] = Absence(_explain(name, accusers[name], accuses[name], distrusts))
+        del crowd[name], accuses[name]
+        for others in accuses.values():
+            others.discard(name)
+
+    while wanting := [site for site in crowd.values() if site.min_workers > max(len(crowd), FEWEST_SITES)]:
+        for site in wanting:
+            reason = f"its [policy] min_workers asks for {site.min_workers} sites, and there are {len(crowd)}"
+            absent[site.name] = Absence(reason)
+        crowd = {name: site for name, site in crowd.items() if site not in wanting}
+    return list(crowd.values())
+
+
+def threshold_for(crowd: Collection[RemoteSite], min_workers: int) -> int:
+    return max(lowest_threshold(len(crowd)), min_workers, *(site.min_workers for site in crowd))
+
+
+def _explain(name: str, accusers: set[str], accused: set[str], distrusts: dict[str, set[str]]) -> str:
+    if doubters := sorted(other for other in accusers if name in distrusts[other]):
+        return f"it is not trusted by {listed(doubters)}; add {name}.crt to their trust/"
+    if doubted := sorted(accused & distrusts[name]):
+        return f"it does not trust {listed(doubted)}; add their .crt files to its trust/"
+    if accusers:
+        return f"its keys or envelopes were refused by {listed(sorted(accusers))}"
+    return f"it refused the keys or envelopes of {listed(sorted(accused))}"

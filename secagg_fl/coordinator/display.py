@@ -1,0 +1,120 @@
+"""What the coordinator shows: a line for each round, under a live bar if there is a terminal."""
+
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from secagg_fl.runs.state import Record
+from secagg_fl.text import by_reason, printable
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+class Display:
+    """With `progress` off it shows only warnings."""
+
+    def __init__(self, rounds: int, done: int, progress: bool) -> None:
+        self._rounds, self._done, self._progress = rounds, done, progress
+        self._bar: Progress | None = None
+        self._dropped: dict[str, str] = {}
+        self._warned: set[str] = set()  # in this round
+        self._warned_before: set[str] = set()  # and in the last
+        self._began = time.perf_counter()
+
+    def __enter__(self) -> Self:
+        if self._progress and sys.stdout.isatty():
+            self._bar = _live_bar(self._rounds, self._done)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def phase(self, name: str) -> None:
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], description=name)
+
+    def note(self, text: str) -> None:
+        if self._progress:
+            self._print(text)
+
+    def warn(self, text: str) -> None:
+        """A warning that comes round after round is shown once."""
+        if text not in self._warned and text not in self._warned_before:
+            self._print(f"warning: {text}", is_warning=True)
+        self._warned.add(text)
+
+    def round_done(self, record: Record) -> None:
+        number, dropped = record["round"], record["dropped"]
+        if news := {name: why for name, why in dropped.items() if self._dropped.get(name) != why}:
+            self.warn(f"round {number} went on without{by_reason(news)}")
+        for name in sorted(self._dropped.keys() & set(record["workers"])):
+            self.note(f"{name} is back")
+        self._dropped, self._warned_before, self._warned = dropped, self._warned, set()
+        width = len(str(self._rounds))
+        figures = "".join(f"  {figure}" for figure in _figures(record))
+        sites = len(record["workers"])
+        self.note(
+            f"round {number:>{width}}/{self._rounds}  {sites} sites{figures}  {record['seconds']:.2f} s"
+        )
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=number)
+
+    def summary(self, history: list[Record], model_file: Path | None) -> None:
+        seconds, figures = time.perf_counter() - self._began, ", ".join(_figures(history[-1]))
+        ran = len(history) - self._done
+        self.note(f"Done: {ran} round{'s' * (ran != 1)} in {seconds:.1f} s. {figures}".rstrip())
+        if model_file:
+            self.note(f"The model is {model_file}, and each round's figures are in metrics.jsonl beside it.")
+        missed = Counter(name for record in history for name in record["dropped"])
+        reasons = {name: why for record in history for name, why in record["dropped"].items()}
+        mostly_absent = {
+            name: f"missed {count} of {len(history)} rounds, last because {reasons[name]}"
+            for name, count in missed.items()
+            if 2 * count > len(history)
+        }
+        if mostly_absent:
+            self.warn(f"the model has seen little of these sites' data{by_reason(mostly_absent)}")
+
+    def _print(self, text: str, is_warning: bool = False) -> None:
+        shown = "\n".join(printable(line, 20_000) for line in text.split("\n"))
+        if self._bar:
+            self._bar.console.print(shown, style="yellow" if is_warning else None, soft_wrap=True)
+        else:
+            with suppress(OSError):  # a closed pipe must not stop the training
+                print(shown, file=sys.stderr if is_warning else sys.stdout, flush=True)
+
+
+def _figures(record: Record) -> list[str]:
+    named = {"loss": record["loss"]} if "loss" in record else {}
+    named |= record.get("train", {})
+    named |= {f"test {name}": value for name, value in record.get("test", {}).items() if name != "examples"}
+    return [
+        f"{printable(name)} {value:{'.4f' if 1e-3 <= abs(value) < 1e4 else '.4g'}}"
+        for name, value in named.items()
+    ]
+
+
+def _live_bar(rounds: int, done: int) -> "Progress":
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description:<7}"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(markup=False, emoji=False, highlight=False),
+        transient=True,
+        refresh_per_second=4,
+        speed_estimate_period=86_400,  # a round may take hours
+    )
+    bar.add_task("join", total=rounds, completed=done)
+    bar.start()
+    return bar

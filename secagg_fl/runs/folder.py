@@ -1,0 +1,156 @@
+"""A run's folder. The checkpoint is renamed into place first, and the other files derive from it."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from secagg_fl.errors import JobError, SetupError
+from secagg_fl.files import replacing
+from secagg_fl.model.state import unflatten
+from secagg_fl.runs import checkpoint
+from secagg_fl.runs.job import differences
+from secagg_fl.runs.state import RunState, line_of
+from secagg_fl.tasks.joint_model import JointModel
+from secagg_fl.text import os_reason
+
+
+class RunFolder:
+    """`with` holds the folder's lock, which the operating system frees if the process dies."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model_file = path / "model.safetensors"
+        self._checkpoint = path / "checkpoint.safetensors"
+        self._metrics = path / "metrics.jsonl"
+        self._header = path / "run.json"
+        self._lock = FileLock(path / ".lock", blocking=False, thread_local=False)
+        self._history = checkpoint.History()
+
+    def __enter__(self) -> Self:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise SetupError(
+                f"another coordinator is using {self.path}. Stop it, or choose another `out`."
+            ) from None
+        except OSError as error:
+            raise SetupError(
+                f"cannot use {self.path} as `out`: {os_reason(error)}. Choose another folder."
+            ) from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def resume(self, job: dict[str, Any], model: JointModel) -> RunState:
+        """Goes on from the saved run, loading its weights into `model`, or else starts a new one."""
+        saved = self._read()
+        if saved is None:
+            state = RunState(job)
+        elif not saved.state.history:  # nothing to lose; the same id lets it replace its old links
+            state = RunState(job, saved.state.run)
+        elif found := differences(saved.state.job, job):
+            raise SetupError(
+                f"{self.path} holds another job: {'; '.join(found)}. "
+                "Choose another `out`, or undo the change."
+            )
+        else:
+            state = saved.state
+            model.load(saved.weights)
+            self._recover_save_time(state)
+        with self._writing(len(state.history)):
+            if not state.history or not self._checkpoint.exists():
+                self._write_checkpoint(state, model)
+            if state.history:
+                self._write_model(model)
+                with replacing(self._metrics) as partial:
+                    partial.write_bytes(b"".join(map(line_of, state.history)))
+                self._write_header(checkpoint.header_of(state, model.digests()))
+        return state
+
+    def save(self, state: RunState, model: JointModel) -> None:
+        """Saves the newest round, and adds the time that this took to its record."""
+        began, record = time.perf_counter(), state.history[-1]
+        with self._writing(record["round"] - 1):
+            header = self._write_checkpoint(state, model)
+        with self._writing(record["round"]):
+            self._write_model(model)
+            record["phases"]["save"] = round(time.perf_counter() - began, 6)
+            record["seconds"] = round(record["seconds"] + record["phases"]["save"], 6)
+            with self._metrics.open("ab") as file:
+                file.write(line_of(record))
+            self._write_header(header)
+
+    def _read(self) -> checkpoint.Saved | None:
+        if not self._checkpoint.exists():
+            if not self.model_file.exists() and not self._metrics.exists():
+                return None
+            if saved := self._read_copies():
+                return saved
+            raise SetupError(
+                f"{self.path} holds a model or metrics but no {self._checkpoint.name} to go on from. "
+                "Restore that file, or choose another `out`."
+            )
+        try:
+            return checkpoint.read(self._checkpoint)
+        except OSError as error:
+            raise JobError(f"cannot read {self._checkpoint}: {os_reason(error)}.") from None
+        except checkpoint.Damaged as damage:
+            fix = "Restore it from a backup, or choose another `out`. Nothing was changed."
+            if saved := self._read_copies():
+                rounds = len(saved.state.history)
+                fix = f"The files beside it hold round {rounds} whole: delete it, and run again to go on."
+            raise JobError(f"{self._checkpoint} is damaged ({damage}). {fix}") from None
+
+    def _read_copies(self) -> checkpoint.Saved | None:
+        with suppress(checkpoint.Damaged):
+            return checkpoint.read_from_copies(self._header, self.model_file, self._metrics)
+        return None
+
+    def _recover_save_time(self, state: RunState) -> None:
+        """A checkpoint cannot hold the time that it took to write. The line in metrics.jsonl does."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            record = state.history[-1]
+            logged = json.loads(self._metrics.read_bytes().splitlines()[record["round"] - 1])
+            timed = record | {"seconds": logged["seconds"], "phases": record["phases"] | logged["phases"]}
+            if timed == logged:
+                state.history[-1] = logged
+
+    def _write_checkpoint(self, state: RunState, model: JointModel) -> dict[str, Any]:
+        header = checkpoint.header_of(state, model.digests())
+        with replacing(self._checkpoint, durable=True) as partial:
+            checkpoint.write(partial, header, _weights(model), self._history.compressed(state.history))
+        return header
+
+    def _write_model(self, model: JointModel) -> None:
+        with replacing(self.model_file) as partial:
+            save_file(_weights(model), partial)
+
+    def _write_header(self, header: dict[str, Any]) -> None:
+        with replacing(self._header) as partial:
+            partial.write_text(json.dumps(header) + "\n", encoding="utf-8")
+
+    @contextmanager
+    def _writing(self, safe_rounds: int) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            reason = os_reason(error) if isinstance(error, OSError) else error
+            kept = f" Round {safe_rounds} is safe in the checkpoint." if safe_rounds else ""
+            raise JobError(
+                f"cannot write to {self.path}: {reason}.{kept} "
+                "Free some disk space, or mend that, and run again."
+            ) from None
+
+
+def _weights(model: JointModel) -> dict[str, torch.Tensor]:
+    return {spec.name: unflatten(model.values[spec.name], spec) for spec in model.blueprint.state}

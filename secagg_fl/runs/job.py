@@ -1,0 +1,60 @@
+"""What makes two jobs the same one, so that a folder is resumed only by the job that began it."""
+
+import dataclasses
+import json
+from typing import Any
+
+import torch
+
+from secagg_fl.model.config import ModelConfig, config_from, settings_of
+from secagg_fl.protocol.terms import pack, sha256
+from secagg_fl.tasks.joint_model import Blueprint
+from secagg_fl.version import __version__
+
+_METHOD_DEFAULTS = {"bits": 32}
+
+
+def describe_job(
+    dataset: str, seed: int, config: ModelConfig, blueprint: Blueprint, **methods: Any
+) -> dict[str, Any]:
+    return {
+        "dataset": dataset,
+        "seed": seed,
+        "config": settings_of(config),
+        "methods": {name: value for name, value in methods.items() if value != _METHOD_DEFAULTS[name]},
+        "tensors": sha256(pack(blueprint.state)).hex(),
+        "graph": blueprint.graph and sha256(blueprint.graph).hex(),
+        "traced_by": f"secagg-fl {__version__}, torch {torch.__version__.partition('+')[0]}",
+    }
+
+
+def differences(saved: dict[str, Any], asked: dict[str, Any]) -> list[str]:
+    old, new = _with_defaults(saved), _with_defaults(asked)
+    found = [
+        f"`{key}` was {old.get(key, 'unset')} and is now {new.get(key, 'unset')}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    ]
+    if saved["tensors"] != asked["tensors"]:
+        found.append("the `model` has another architecture: its tensors' names, shapes or types differ")
+    # An upgrade may trace the same code to another graph, and must not lock a run.
+    elif saved["graph"] != asked["graph"] and saved["traced_by"] == asked["traced_by"]:
+        found.append("the `model` has another architecture: its layers or its forward pass differ")
+    return found
+
+
+def _with_defaults(job: dict[str, Any]) -> dict[str, str]:
+    defaults = config_from(torch.nn.Module(), {})
+    config = {f.name: getattr(defaults, f.name) for f in dataclasses.fields(defaults) if f.name != "model"}
+    values = {
+        "dataset": job["dataset"],
+        "seed": job["seed"],
+        **_METHOD_DEFAULTS,
+        **job["methods"],
+        **{f"config.{name}": value for name, value in (config | job["config"]).items()},
+    }
+    # Whole floats read as integers, so that lr = 1 and lr = 1.0 are one job.
+    plain = json.loads(
+        json.dumps(values), parse_float=lambda s: int(float(s)) if s.endswith(".0") else float(s)
+    )
+    return {key: json.dumps(value, sort_keys=True) for key, value in plain.items()}

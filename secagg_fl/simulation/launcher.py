@@ -1,0 +1,91 @@
+"""Starts sites as real worker processes on this machine, and leaves none behind."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from secagg_fl.errors import JobError
+from secagg_fl.starter.folder import init
+from secagg_fl.transport.trust import TrustFolder
+
+LOG_FILE = "worker.log"
+_READY = re.compile(r": ready on .*, (?:listening on|dialling) (\S+) for ")
+_STOP_SECONDS = 10
+
+
+def make_members(root: Path, names: Sequence[str]) -> None:
+    """Makes a folder for each member under `root`, and has them all trust each other."""
+    members = [init(root / name) for name in names]
+    for name in names:
+        trust = TrustFolder(root / name)
+        for member in members:
+            if not (trust.path / f"{member.name}.crt").exists():
+                (trust.path / f"{member.name}.crt").write_bytes(member.certificate)
+
+
+class LocalWorkers:
+    """Runs `root`/NAME/worker.toml for each name, logging to worker.log beside it."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._log_starts: dict[str, int] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop(list(self.processes))
+
+    def start(self, names: Iterable[str], seconds: float = 300) -> list[str]:
+        """Returns each one's address once all are ready."""
+        starting, deadline = list(names), time.monotonic() + seconds
+        for name in starting:
+            self.spawn(name)
+        return [self.wait_until_ready(name, deadline - time.monotonic()) for name in starting]
+
+    def spawn(self, name: str) -> None:
+        file = self.root / name / "worker.toml"
+        # The worker ends when its stdin does, so it goes even if this process is killed outright.
+        command = [sys.executable, "-m", "secagg_fl", "worker", "--until-stdin-closes", str(file)]
+        one_thread = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        with (self.root / name / LOG_FILE).open("ab") as log:
+            self._log_starts[name] = log.tell()
+            self.processes[name] = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=os.environ | one_thread
+            )
+
+    def wait_until_ready(self, name: str, seconds: float) -> str:
+        deadline = time.monotonic() + seconds
+        while not (ready := _READY.search(self.log(name))):
+            if self.processes[name].poll() is not None or time.monotonic() > deadline:
+                raise JobError(f"the worker {name} did not start. Its log ends:\n{self.log(name)[-2000:]}")
+            time.sleep(0.05)
+        return ready[1]
+
+    def log(self, name: str) -> str:
+        """What its latest process has logged."""
+        return (self.root / name / LOG_FILE).read_bytes()[self._log_starts[name] :].decode(errors="replace")
+
+    def kill(self, name: str) -> None:
+        """Ends it as a crash would, with no chance to say goodbye."""
+        self.processes[name].kill()
+        self.stop([name])
+
+    def stop(self, names: Iterable[str]) -> None:
+        stopping = [self.processes.pop(name) for name in names]
+        deadline = time.monotonic() + _STOP_SECONDS
+        for process in stopping:
+            assert process.stdin is not None
+            process.stdin.close()
+        for process in stopping:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+            process.kill()
+            process.wait(_STOP_SECONDS)

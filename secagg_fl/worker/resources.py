@@ -1,0 +1,71 @@
+"""What a site has: its datasets, its own code and its device. All are loaded and checked at the start."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from secagg_fl.data import datasets
+from secagg_fl.data.datasets import Splits
+from secagg_fl.errors import SetupError
+from secagg_fl.references import resolve
+from secagg_fl.worker.settings import WorkerSettings
+
+Functions = Mapping[str, Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Resources:
+    datasets: Mapping[str, Splits]
+    models: Functions
+    trainers: Functions
+    scorers: Functions
+    device: torch.device
+
+    @classmethod
+    def load(cls, settings: WorkerSettings, base: Path) -> Self:
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
+        device = _choose_device(settings.device)
+        models, trainers, scorers = (
+            {name: _function(entry, base, table, name) for name, entry in getattr(settings, table).items()}
+            for table in ("models", "trainers", "scorers")
+        )
+        loaded = {name: datasets.load(s, base, f"datasets.{name}") for name, s in settings.datasets.items()}
+        if not trainers:  # the first optimiser imports for a second or more; round 1 should not pay that
+            torch.optim.SGD([torch.zeros(1)])
+        return cls(loaded, models, trainers, scorers, device)
+
+
+def _function(entry: object, base: Path, table: str, name: str) -> Callable[..., Any]:
+    key = f"{table}.{name}"
+    if table == "models" and isinstance(entry, torch.nn.Module):
+        return lambda **_: entry
+    function = resolve(entry, base, key) if isinstance(entry, str) else entry
+    if not callable(function):
+        raise SetupError(f'`{key}` should be "file.py:name", or a function, not {entry!r:.80}')
+    if table != "models":
+        try:
+            inspect.signature(function).bind("model", "dataset", "task")
+        except TypeError:
+            raise SetupError(f"`{key}` must take three arguments: (model, dataset, task).") from None
+    return function
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+        torch.ones(1, device=device).item()
+    except Exception as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise SetupError(
+            f'`device` {name!r} cannot be used here ({reason}). Use "auto", "cpu" or "cuda".'
+        ) from None
+    if device.type == "cuda":  # so that a round repeats bit for bit, as far as cuDNN has a say
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    return device

@@ -1,0 +1,140 @@
+"""A site's side of one link: it answers the coordinator's requests, one at a time."""
+
+import asyncio
+import threading
+from contextlib import suppress
+from functools import partial
+
+from secagg_fl.model import torch_thread
+from secagg_fl.protocol.offer import Offer
+from secagg_fl.protocol.refusal import Code, Refusal
+from secagg_fl.protocol.site import Channel
+from secagg_fl.protocol.steps import Shares
+from secagg_fl.protocol.terms import VERSION, Terms
+from secagg_fl.transport import messages as m
+from secagg_fl.transport.blobs import BlobStore, Raw
+from secagg_fl.transport.link import Farewell, Link, LinkLost
+from secagg_fl.version import __version__
+from secagg_fl.worker.performer import Performer
+from secagg_fl.worker.site import Site
+
+_REQUESTS = (m.Task, m.AskShares, m.AskUpload, m.AskConfirm, m.AskUnmask, m.AskStanding)
+_WIDEST_VALUE_BYTES = 8
+
+
+class Session:
+    """Its channel, with every secret and the held update, dies with the link."""
+
+    def __init__(self, site: Site, link: Link, run: bytes, blobs: BlobStore) -> None:
+        self._site, self._link, self._blobs = site, link, blobs
+        self._channel = Channel(site.name, site.identity.key.sign, run)
+        self._record = partial(site.audit.record, coordinator=link.peer.name, run=run.hex())
+        self._performer = Performer(site, self._record)
+        self._terms: Terms | None = None
+
+    async def serve(self) -> None:
+        """Returns only by raising LinkLost, Unreadable or TimeoutError."""
+        hello = m.Hello(
+            version=VERSION, release=__version__, card=self._channel.card, holds=self._blobs.digests()
+        )
+        await self._link.send_promptly(hello.encode())
+        while True:
+            # The coordinator may be waiting for slower sites, so only its heartbeat bounds this wait.
+            request = m.decode(await self._link.receive(), *_REQUESTS)
+            try:
+                reply = await self._answer(request)
+            except Refusal as refusal:
+                reply = self._refuse(refusal)
+            await self._link.send_promptly(reply.encode())
+
+    async def _answer(self, request: m.Message) -> m.Message:
+        match request:
+            case m.Task():
+                return await self._do_task(request)
+            case m.AskShares(terms=terms):
+                return m.Shared(shares=self._share(terms))
+            case m.AskUpload():
+                return await self._upload(request)
+            case m.AskConfirm(survivors=survivors):
+                return m.Confirmed(tags=self._channel.confirm(survivors))
+            case m.AskUnmask(confirmations=confirmations):
+                survivors_by_name, shares = self._channel.unmask(confirmations)
+                opened = self._terms
+                assert opened is not None  # the channel has refused unless a sum was open
+                self._record("sum", number=opened.number, purpose=opened.purpose, sites=survivors_by_name)
+                return m.Revealed(shares=shares)
+        self._check_coordinator()
+        rules = self._site.rules()
+        return m.Standing(trusts=tuple(rules.sites.items()), min_workers=rules.min_workers)
+
+    async def _do_task(self, task: m.Task) -> m.Ready:
+        self._channel.forget()
+        blobs = await self._receive_blobs(task)
+        self._check_coordinator()
+        offer = await self._perform(task, blobs)
+        self._channel.hold(task.digest(), offer)
+        shares = None
+        if task.terms is not None:
+            with suppress(Refusal):  # these terms were a guess; the real ones get a real answer
+                shares = self._share(task.terms)
+        return m.Ready(fields=tuple(offer.exact), shares=shares)
+
+    async def _receive_blobs(self, task: m.Task) -> list[Raw]:
+        policy = self._site.policy
+        most = _WIDEST_VALUE_BYTES * policy.max_parameters + policy.max_message_bytes
+        if sum(size for _, size in task.blobs) > most:
+            await self._blobs.skip(self._link, task)
+            raise Refusal(Code.OVER_LIMIT, "max_parameters")
+        return await self._blobs.receive(self._link, task)
+
+    async def _perform(self, task: m.Task, blobs: list[Raw]) -> Offer:
+        cancelled = threading.Event()
+        work = torch_thread.run(
+            partial(self._performer.perform, task.kind, task.body, blobs, cancelled.is_set)
+        )
+        try:
+            # The coordinator ends the link when its `timeout` passes.
+            await self._link.unless_lost(work)
+        finally:
+            if work.cancel():
+                cancelled.set()
+                self._site.log.info("cancelled the %s task", task.kind)
+        if work.cancelled():
+            raise self._link.lost.result()
+        try:
+            return work.result()
+        except Refusal:
+            raise
+        except Exception as error:
+            self._site.log.error("the %s task failed", task.kind, exc_info=error)
+            raise Refusal(Code.FAILED) from None
+
+    def _share(self, terms: Terms) -> Shares:
+        if len(terms.members) > self._site.policy.max_members:
+            self._channel.forget()
+            raise Refusal(Code.OVER_LIMIT, "max_members")
+        shares = self._channel.share(terms, self._site.rules())
+        self._terms = terms
+        return shares
+
+    async def _upload(self, request: m.AskUpload) -> m.Uploaded:
+        upload = self._channel.upload(request.delivery)
+        tags = self._channel.confirm(request.delivery.senders) if request.confirm else b""
+        if upload.layout.size:
+            await self._link.send_promptly(m.Uploading().encode())
+            for block in upload.blocks():
+                await self._link.send_promptly(block.view("u1").data)
+                await asyncio.sleep(0)  # a send that finds room never yields, and the heartbeat must go on
+        return m.Uploaded(exact_part=upload.exact_part(), tags=tags)
+
+    def _check_coordinator(self) -> None:
+        if not self._site.obeys(self._link.peer):
+            self._link.close(Farewell.NOT_TRUSTED)
+            raise LinkLost(reason="its certificate is no longer in trust/")
+
+    def _refuse(self, refusal: Refusal) -> m.Refused:
+        if refusal.code is not Code.NO_TEST_SPLIT:
+            self._site.log.warning('told the coordinator: "%s". %s', refusal, refusal.detail)
+        with suppress(Refusal):
+            self._record("refusal", code=refusal.code.name, about=refusal.about[:200])
+        return m.Refused(code=refusal.code.name, about=refusal.about[:200])

@@ -1,0 +1,47 @@
+"""The keys of worker.toml, which are also the arguments of Worker."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from secagg_fl.model.config import MAX_NESTING
+from secagg_fl.protocol.terms import FEWEST_SITES
+from secagg_fl.settings import MinWorkers, Name, Positive, Settings
+from secagg_fl.transport.address import DialAddress
+from secagg_fl.transport.blobs import BLOCK_BYTES
+from secagg_fl.transport.messages import MAX_MESSAGE_BYTES
+from secagg_fl.transport.network import MAX_PENDING_HANDSHAKES, LinkSettings
+
+
+class Policy(Settings):
+    min_workers: MinWorkers = FEWEST_SITES
+    require_approval: bool = False
+    max_message_bytes: Annotated[int, Field(ge=BLOCK_BYTES, lt=2**32)] = MAX_MESSAGE_BYTES
+    max_nesting: Annotated[int, Field(ge=1, le=4 * MAX_NESTING)] = MAX_NESTING
+    max_graph_nodes: Positive = 100_000
+    max_parameters: Positive = 2_000_000_000
+    max_members: Annotated[int, Field(ge=FEWEST_SITES)] = 2_000
+    max_epochs: Positive = 10_000
+    max_pending_handshakes: Positive = MAX_PENDING_HANDSHAKES
+
+
+class WorkerSettings(LinkSettings):
+    coordinator: Name
+    connect: DialAddress | None = None
+    device: str = "auto"
+    threads: Annotated[int, Field(ge=1, le=4096)] | None = None
+    datasets: dict[Name, Any] = Field(default_factory=dict)
+    models: dict[Name, Any] = Field(default_factory=dict)
+    trainers: dict[Name, Any] = Field(default_factory=dict)
+    scorers: dict[Name, Any] = Field(default_factory=dict)
+    policy: Policy = Policy()
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        if (self.listen is None) == (self.connect is None):
+            raise ValueError(
+                "set one of `listen` (the coordinator dials in) and `connect` (this site dials out)"
+            )
+        if not self.datasets:
+            raise ValueError('`datasets` is empty: add [datasets.NAME], and under it train = "train.npz"')
+        return self

@@ -1,0 +1,48 @@
+"""What one site is and has, apart from any link, and whom it will share a sum with."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from secagg_fl.errors import SetupError
+from secagg_fl.protocol.refusal import Code, Refusal
+from secagg_fl.protocol.site import Rules
+from secagg_fl.protocol.terms import FEWEST_SITES
+from secagg_fl.transport.identity import Identity, Member
+from secagg_fl.transport.trust import Trust
+from secagg_fl.worker.approvals import Approvals
+from secagg_fl.worker.audit import Audit
+from secagg_fl.worker.resources import Resources
+from secagg_fl.worker.settings import Policy
+
+
+@dataclass(frozen=True)
+class Site:
+    identity: Identity
+    trust: Trust
+    coordinator: str
+    policy: Policy
+    resources: Resources
+    work_folder: Path
+    audit: Audit
+    approvals: Approvals
+    log: logging.Logger
+
+    @property
+    def name(self) -> str:
+        return self.identity.member.name
+
+    def obeys(self, member: Member) -> bool:
+        return self._trusted().get(self.coordinator) == member
+
+    def rules(self) -> Rules:
+        sites = {name: member.key for name, member in self._trusted().items() if name != self.coordinator}
+        wanted = self.policy.min_workers
+        return Rules(sites, max(len(sites), FEWEST_SITES) if wanted == "all" else wanted)
+
+    def _trusted(self) -> Mapping[str, Member]:
+        try:
+            return self.trust()
+        except SetupError as error:
+            raise Refusal(Code.BROKEN_TRUST, detail=str(error)) from None
