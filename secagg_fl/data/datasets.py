@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sized
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+import torch
 from pydantic import model_validator
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from secagg_fl.data.arrays import read_dataset
 from secagg_fl.errors import SetupError
@@ -14,6 +16,8 @@ from secagg_fl.references import describe_error, resolve
 from secagg_fl.settings import Settings
 
 Dataset = Any  # anything with a length; the built-in loop also indexes it
+# These have a length too, but a DataLoader's counts batches, and an (x, y) pair is no (train, test).
+_NOT_DATASETS = (str, bytes, DataLoader, torch.Tensor, np.ndarray)
 
 
 class Splits(NamedTuple):
@@ -67,10 +71,11 @@ def load(source: object, base: Path, key: str) -> Splits:
             raise SetupError(f"`{key}` raised {describe_error(error)}") from error
     train, test = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
     for split in (train,) if test is None else (train, test):
-        if not isinstance(split, Sized) or isinstance(split, str | bytes) or hasattr(split, "batch_sampler"):
+        if not isinstance(split, Sized) or isinstance(split, _NOT_DATASETS):
             raise SetupError(
                 f"`{key}` should give a torch Dataset with a length, or a (train, test) pair of them, not a "
-                f'{type(split).__name__}. For files, write [datasets.NAME] and under it train = "train.npz".'
+                f"{type(split).__name__}. Wrap arrays in a TensorDataset. "
+                'For files, write [datasets.NAME] and under it train = "train.npz".'
             )
     return Splits(train, test if test is not None and len(test) else None)
 
