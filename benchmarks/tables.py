@@ -1,0 +1,34 @@
+"""Results as Markdown tables, which also read well in a terminal."""
+
+
+def markdown(entries):
+    tables = {}
+    for entry in entries:
+        figures = dict(entry["figures"])
+        phases = figures.pop("phases", None)
+        tables.setdefault(entry["table"], []).append({"case": entry["case"], **figures})
+        if phases:
+            tables.setdefault(f"{entry['table']}: seconds in each phase", []).append(
+                {"case": entry["case"], **phases}
+            )
+    tables["Targets"] = [
+        {"benchmark": entry["table"], "case": entry["case"], **target}
+        for entry in entries
+        for target in entry["targets"]
+    ]
+    return "\n\n".join(f"### {title}\n\n{_table(rows)}" for title, rows in tables.items() if rows)
+
+
+def _table(rows):
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [[key.replace("_", " ").replace("mib", "MiB").replace("cpu", "CPU s") for key in keys]]
+    lines += [[_cell(row.get(key)) for key in keys] for row in rows]
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _cell(value):
+    if isinstance(value, int) or (isinstance(value, float) and abs(value) >= 1000):
+        return f"{value:,.0f}"
+    return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
