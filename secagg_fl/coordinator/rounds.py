@@ -168,7 +168,10 @@ class Rounds:
                 "main", scored.fields, lambda crowd: Layout(scored.common_fields(crowd)), scored.opened
             )
         except SumFailed as failure:
-            self._warn(f"no test scores: {failure}{by_reason(absent)}")
+            if len(absent) == len(sites) and all(why.code is Code.NO_TEST_SPLIT for why in absent.values()):
+                self._warn("no test scores: no site has a test split")
+            else:
+                self._warn(f"no test scores: {failure}{by_reason(absent)}")
             return {}
         self._last_score_layout = total.layout
         failed = {
