@@ -1,5 +1,6 @@
 """Starts sites as real worker processes on this machine, and leaves none behind."""
 
+import asyncio
 import os
 import re
 import subprocess
@@ -16,6 +17,7 @@ from secagg_fl.transport.trust import TrustFolder
 
 LOG_FILE = "worker.log"
 _READY = re.compile(r": ready on .*, (?:listening on|dialling) (\S+) for ")
+_POLL_SECONDS = 0.05
 _STOP_SECONDS = 10
 
 
@@ -40,7 +42,11 @@ class LocalWorkers:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        # One that is still importing torch would be slow to notice a polite request.
+        for name, process in self.processes.items():
+            if failure and not self._address(name):
+                process.kill()
         self.stop(list(self.processes))
 
     def start(self, names: Iterable[str], seconds: float = 300) -> list[str]:
@@ -50,10 +56,18 @@ class LocalWorkers:
             self.spawn(name)
         return [self.wait_until_ready(name, deadline - time.monotonic()) for name in starting]
 
+    async def ready(self, seconds: float = 300) -> dict[str, str]:
+        """Waits for all that were spawned, and returns their addresses. It can be cancelled."""
+        deadline = time.monotonic() + seconds
+        for name in self.processes:
+            while not self._has_started(name, deadline):
+                await asyncio.sleep(_POLL_SECONDS)
+        return {name: self._address(name) for name in self.processes}
+
     def spawn(self, name: str) -> None:
         file = self.root / name / "worker.toml"
         # The worker ends when its stdin does, so it goes even if this process is killed outright.
-        command = [sys.executable, "-m", "secagg_fl", "worker", "--until-stdin-closes", str(file)]
+        command = [*_python(), "-m", "secagg_fl", "worker", "--until-stdin-closes", str(file.absolute())]
         one_thread = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         with (self.root / name / LOG_FILE).open("ab") as log:
             self._log_starts[name] = log.tell()
@@ -63,11 +77,9 @@ class LocalWorkers:
 
     def wait_until_ready(self, name: str, seconds: float) -> str:
         deadline = time.monotonic() + seconds
-        while not (ready := _READY.search(self.log(name))):
-            if self.processes[name].poll() is not None or time.monotonic() > deadline:
-                raise JobError(f"the worker {name} did not start. Its log ends:\n{self.log(name)[-2000:]}")
-            time.sleep(0.05)
-        return ready[1]
+        while not self._has_started(name, deadline):
+            time.sleep(_POLL_SECONDS)
+        return self._address(name)
 
     def log(self, name: str) -> str:
         """What its latest process has logged."""
@@ -89,3 +101,22 @@ class LocalWorkers:
                 process.wait(max(0, deadline - time.monotonic()))
             process.kill()
             process.wait(_STOP_SECONDS)
+
+    def _has_started(self, name: str, deadline: float) -> bool:
+        if self._address(name):
+            return True
+        if self.processes[name].poll() is not None or time.monotonic() > deadline:
+            raise JobError(f"the worker {name} did not start. Its log ends:\n{self.log(name)[-2000:]}")
+        return False
+
+    def _address(self, name: str) -> str:
+        with suppress(OSError):
+            if ready := _READY.search(self.log(name)):
+                return ready[1]
+        return ""
+
+
+def _python() -> list[str]:
+    """With -P, a stray numpy.py in the current folder hides no library. A checkout needs that folder."""
+    in_checkout = Path(__file__).parents[2] == Path.cwd()
+    return [sys.executable] if in_checkout else [sys.executable, "-P"]
