@@ -1,13 +1,11 @@
 """The secagg-fl command. Each command imports what it needs itself, so that `--help` and `init` are quick."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from secagg_fl.errors import Error, SetupError
-from secagg_fl.text import printable
+from secagg_fl.cli.reporting import reporting_errors
 from secagg_fl.version import __version__
 
 _PATH = click.Path(path_type=Path)
@@ -15,14 +13,8 @@ _PATH = click.Path(path_type=Path)
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        for stream in (sys.stdout, sys.stderr):
-            if hasattr(stream, "reconfigure"):  # a site's own prints are part of its log
-                stream.reconfigure(line_buffering=True, errors="backslashreplace")
-        try:
+        with reporting_errors():
             return super().invoke(ctx)
-        except Error as error:
-            click.echo("\n".join(printable(line, 20_000) for line in f"error: {error}".split("\n")), err=True)
-            ctx.exit(2 if isinstance(error, SetupError) else 1)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
