@@ -1,7 +1,9 @@
 """Starts sites and jobs for the benchmarks. Site processes are reused, since each takes seconds to start."""
 
 import itertools
+import math
 import os
+import random
 import shutil
 import tempfile
 from contextlib import contextmanager
@@ -11,10 +13,12 @@ import secagg_fl as fl
 from benchmarks import workload
 from benchmarks.coordinator_host import CoordinatorHost
 from benchmarks.process import Remote
-from benchmarks.site_host import SiteHost
+from benchmarks.relay import Relay
+from benchmarks.site_host import PATIENT, SiteHost
 
 HUB = "hub"
 WARM_UP = 2  # rounds; the second may still find its model at the sites, sent there to be scored
+_ROUND_SECONDS = 7 * 86_400  # a real job may train for hours; other cases have their pytest timeouts
 _MOST_IDLE_HOSTS = 20  # each holds some 200 MiB
 
 
@@ -24,14 +28,20 @@ class Lab:
         self._hosts, self._coordinator = [], None
         self._log_numbers = itertools.count()
 
-    def remote(self, kind, one_thread=False):
-        return Remote(kind, self._root / f"{kind.__name__}-{next(self._log_numbers)}.log", one_thread)
+    @contextmanager
+    def relay(self, links, round_trip=0.0, bits_a_second=math.inf):
+        """Yields the relay, and the links that lead through it."""
+        relay = self._remote(Relay)
+        try:
+            yield relay, {**links, "workers": relay.call("open", links["workers"], round_trip, bits_a_second)}
+        finally:
+            relay.close()
 
     @contextmanager
     def sites(self, count, processes=None, settings_for=workload.site_settings):
         """One site to a process, unless `processes` is fewer."""
         processes = processes or count
-        self._hosts += [self.remote(SiteHost, one_thread=True) for _ in range(processes - len(self._hosts))]
+        self._hosts += [self._remote(SiteHost, one_thread=True) for _ in range(processes - len(self._hosts))]
         self._start_coordinator()  # it imports while the sites do
         with tempfile.TemporaryDirectory(dir=self._root) as folder:
             sites = Sites(Path(folder), count, self._hosts[:processes], settings_for)
@@ -69,8 +79,11 @@ class Lab:
         for remote in filter(None, [*self._hosts, self._coordinator]):
             remote.close()
 
+    def _remote(self, kind, one_thread=False):
+        return Remote(kind, self._root / f"{kind.__name__}-{next(self._log_numbers)}.log", one_thread)
+
     def _start_coordinator(self):
-        self._coordinator = self._coordinator or self.remote(CoordinatorHost)
+        self._coordinator = self._coordinator or self._remote(CoordinatorHost)
 
 
 class Sites:
@@ -82,9 +95,10 @@ class Sites:
 
     @property
     def links(self):
-        return {"workers": [self._addresses[name] for name in self.names], "proxy": False}
+        return {"workers": [self._addresses[name] for name in self.names], "proxy": False, **PATIENT}
 
     def start(self):
+        """Also brings back sites that have vanished, at new addresses."""
         for place, host in enumerate(self.hosts):
             folders = [self._root / name for name in self.names[place :: len(self.hosts)]]
             host.send("start", folders, HUB, self._settings_for)
@@ -95,6 +109,12 @@ class Sites:
         for host in self.hosts:
             host.send(method, *args)
         return [host.answer() for host in self.hosts]
+
+    def lose(self, count):
+        """Has that many vanish just before their next upload of a vector. Returns the others' names."""
+        doomed = random.Random(0).sample(self.names, count)
+        self.ask("vanish_before_upload", doomed)
+        return [name for name in self.names if name not in doomed]
 
     def cpu_seconds(self):
         return sum(usage["cpu"] for usage in self.ask("usage"))
@@ -111,7 +131,7 @@ class Job:
         self._remote, self._work = remote, work
 
     def round(self):
-        self.history.append(self._remote.call("round"))
+        self.history.append(self._remote.call("round", seconds=_ROUND_SECONDS))
         return self.history[-1]
 
     def check(self, names=None):
@@ -125,25 +145,29 @@ class Job:
         self.check(names)
         return self.history[-1]
 
-    def warm_up(self, names=None):
-        for _ in range(WARM_UP):
+    def warm_up(self, names=None, rounds=WARM_UP):
+        for _ in range(rounds):
             self.checked_round(names)
 
     def time(self, benchmark, rounds, names=None, after_each=lambda: None):
         """Times rounds under pytest-benchmark, with each check outside the timed span."""
-        first = len(self.history)
 
         def teardown():
             after_each()
             self.check(names)
 
-        if benchmark.disabled:  # it would run one round, and no teardown
-            for _ in range(rounds):
-                self.round()
-                teardown()
-        else:
-            benchmark.pedantic(self.round, teardown=teardown, rounds=rounds)
-        return self.history[first:]
+        repeat(benchmark, self.round, rounds, teardown=teardown)
+        return self.history[-rounds:]
+
+
+def repeat(benchmark, target, rounds, setup=lambda: None, teardown=lambda: None):
+    if not benchmark.disabled:
+        benchmark.pedantic(target, setup=setup, teardown=teardown, rounds=rounds)
+        return
+    for _ in range(rounds):  # a disabled benchmark would stop after one
+        setup()
+        target()
+        teardown()
 
 
 def _make_members(root, names):

@@ -13,8 +13,11 @@ from unittest import mock
 
 import psutil
 
+import secagg_fl as fl
+
 MIB = 2**20
 _DEADLINE_SECONDS = 1800
+_MOST_OPEN_FILES = 10_240  # macOS refuses more
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
@@ -34,23 +37,23 @@ class Remote:
     def is_reusable(self):
         return not self._unanswered and self._process.is_alive()
 
-    def call(self, method, *args, **kwargs):
-        self.send(method, *args, **kwargs)
-        return self.answer()
+    def call(self, method, *args, seconds=_DEADLINE_SECONDS):
+        self.send(method, *args)
+        return self.answer(seconds)
 
-    def send(self, method, *args, **kwargs):
+    def send(self, method, *args):
         self._unanswered += 1
-        self._pipe.send((method, args, kwargs))
+        self._pipe.send((method, args))
 
-    def answer(self):
-        if not self._pipe.poll(_DEADLINE_SECONDS):
+    def answer(self, seconds=_DEADLINE_SECONDS):
+        if not self._pipe.poll(seconds):
             raise TimeoutError(f"a benchmark process did not answer; its log is {self._log}")
         try:
             failure, value = self._pipe.recv()
         except (EOFError, ConnectionError):
             raise RuntimeError(f"a benchmark process died; its log is {self._log}") from None
         if failure:
-            raise RuntimeError(f"{failure}\nThe process's log is {self._log}")
+            raise failure
         self._unanswered -= 1
         return value
 
@@ -62,20 +65,23 @@ class Remote:
 
 def _main(kind, pipe, log):
     sys.stdout = sys.stderr = log.open("a", buffering=1, encoding="utf-8")
+    open_files_allowed()
     asyncio.run(_serve(kind(), pipe))
 
 
 async def _serve(target, pipe):
     while True:
         try:
-            method, args, kwargs = await asyncio.to_thread(pipe.recv)
+            method, args = await asyncio.to_thread(pipe.recv)
         except (EOFError, ConnectionError):
             os._exit(0)  # the benchmark is gone, perhaps killed outright
         try:
-            value = getattr(target, method)(*args, **kwargs)
+            value = getattr(target, method)(*args)
             pipe.send((None, await value if inspect.isawaitable(value) else value))
+        except fl.Error as error:
+            pipe.send((fl.Error(str(error)), None))
         except Exception:
-            pipe.send((traceback.format_exc(), None))
+            pipe.send((RuntimeError(traceback.format_exc()), None))
 
 
 def cpu_seconds():
@@ -102,16 +108,14 @@ def forget_peak():
         file.write(b"5")
 
 
-def allow_open_files(count):
-    """Raises the limit for this process and those that it starts. Returns whether `count` is allowed."""
+def open_files_allowed():
+    """First raises this process's limit as far as it may go."""
     if sys.platform == "win32":
-        return True
+        return _MOST_OPEN_FILES
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    try:
-        if soft != resource.RLIM_INFINITY and soft < count:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
-    except (ValueError, OSError):
-        return False
-    return True
+    allowed = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return allowed

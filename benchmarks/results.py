@@ -25,13 +25,17 @@ class Result:
     def add_rounds(self, records):
         """Returns the median time of a round."""
         walls = [record["wall"] for record in records]
-        phases = [{**record["phases"], "save": record["wall"] - record["seconds"]} for record in records]
+        phases = [
+            {**record["phases"], "save_and_rest": record["wall"] - record["seconds"]} for record in records
+        ]
         self.add(
             seconds=statistics.median(walls),
             fastest=min(walls),
             slowest=max(walls),
             rounds=len(walls),
-            phases={name: statistics.median(p.get(name, 0) for p in phases) for name in phases[0]},
+            seconds_in_each_phase={
+                name: statistics.median(p.get(name, 0) for p in phases) for name in phases[0]
+            },
         )
         return self.figures["seconds"]
 

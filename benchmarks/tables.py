@@ -2,15 +2,19 @@
 
 
 def markdown(entries):
+    """A figure that is itself a row, or a list of rows, gets a table of its own."""
     tables = {}
     for entry in entries:
-        figures = dict(entry["figures"])
-        phases = figures.pop("phases", None)
-        tables.setdefault(entry["table"], []).append({"case": entry["case"], **figures})
-        if phases:
-            tables.setdefault(f"{entry['table']}: seconds in each phase", []).append(
-                {"case": entry["case"], **phases}
-            )
+        main_row = {"case": entry["case"]}
+        tables.setdefault(entry["table"], []).append(main_row)
+        for key, value in entry["figures"].items():
+            if isinstance(value, dict | list):
+                rows = [
+                    {"case": entry["case"], **row} for row in (value if isinstance(value, list) else [value])
+                ]
+                tables.setdefault(f"{entry['table']}: {_heading(key)}", []).extend(rows)
+            else:
+                main_row[key] = value
     tables["Targets"] = [
         {"benchmark": entry["table"], "case": entry["case"], **target}
         for entry in entries
@@ -21,11 +25,15 @@ def markdown(entries):
 
 def _table(rows):
     keys = list(dict.fromkeys(key for row in rows for key in row))
-    lines = [[key.replace("_", " ").replace("mib", "MiB").replace("cpu", "CPU s") for key in keys]]
+    lines = [[*map(_heading, keys)]]
     lines += [[_cell(row.get(key)) for key in keys] for row in rows]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _heading(key):
+    return key.replace("_", " ").replace("mib", "MiB").replace("cpu", "CPU seconds")
 
 
 def _cell(value):

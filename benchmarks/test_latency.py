@@ -1,6 +1,5 @@
 """The time of a whole round, one process to a site, in turn with the floor and with Flower."""
 
-import statistics
 from typing import NamedTuple
 
 import pytest
@@ -56,17 +55,17 @@ def test_latency(benchmark, lab, floor, flower, result, case):
     result.add(sites=case.sites, params=case.params)
     ours = result.add_rounds(records)
     result.add(floor=median_of(floors, "seconds"), flower=median_of(flowers, "seconds") if flower else None)
-    result.add(
-        coordinator_cpu=median_of(records, "coordinator_cpu"),
-        site_cpu=site_cpu,
-        **{
-            f"bytes_{way}_a_site": statistics.median(record["bytes"][way] for record in records) / case.sites
-            for way in ("down", "up")
-        },
-        coordinator_mib_above_idle=job.peak_mib,
-        site_mib=site_mib,
-        flower_server_mib=max((run["server_mib"] for run in flowers), default=None),
-    )
+    sent = [record["bytes"] for record in records]
+    costs = {
+        "coordinator_cpu": median_of(records, "coordinator_cpu"),
+        "site_cpu": site_cpu,
+        "bytes_down_a_site": median_of(sent, "down") / case.sites,
+        "bytes_up_a_site": median_of(sent, "up") / case.sites,
+        "coordinator_mib_above_idle": job.peak_mib,
+        "site_mib": site_mib,
+        "Flower_server_mib": max((run["server_mib"] for run in flowers), default=None),
+    }
+    result.add(costs=costs)
     if case.times_floor:
         result.at_most("times the floor", ours / result.figures["floor"], case.times_floor)
         result.at_least(

@@ -1,6 +1,6 @@
 """A job whose training is one addition, so that the right model is known after every round."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -94,14 +94,13 @@ class Addition:
             parameter.detach().numpy()[:] = _starting_values(tensor, len(parameter))
         return model
 
-    def config_keys(self):
-        shape = {key: asdict(self)[key] for key in ("params", "frozen")}
-        return {"site_model": "tensors", "site_model_args": shape, "trainer": "add", "scorer": "first"}
-
     def job(self):
         """The config, and the other arguments of `fit`."""
-        dataset = SCORED_DATASET if self.scored else DATASET
-        return fl.ModelConfig(self.model(), **self.config_keys()), {"dataset": dataset, "bits": self.bits}
+        shape = {"params": self.params, "frozen": self.frozen}
+        config = fl.ModelConfig(
+            self.model(), site_model="tensors", site_model_args=shape, trainer="add", scorer="first"
+        )
+        return config, {"dataset": SCORED_DATASET if self.scored else DATASET, "bits": self.bits}
 
     def check(self, file, history):
         """Compares the saved model with the weighted means, worked out here in plain numpy."""
