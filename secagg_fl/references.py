@@ -3,6 +3,7 @@
 References come only from local files, never from another member.
 """
 
+import difflib
 import importlib
 import importlib.util
 import sys
@@ -33,9 +34,15 @@ def resolve(reference: str, base: Path, key: str) -> Callable[..., Any]:
             module = importlib.import_module(source)
     except Exception as error:
         raise SetupError(f"`{key}`: importing {source} raised {describe_error(error)}") from error
+    except SystemExit:
+        raise SetupError(
+            f'`{key}`: {source} exits when it is imported. Put that code under `if __name__ == "__main__":`.'
+        ) from None
     found: object = getattr(module, name, None)
     if not callable(found):
-        raise SetupError(f"`{key}`: {source} has no function or class named {name}. Check the name.")
+        near = difflib.get_close_matches(name, [n for n, value in vars(module).items() if callable(value)], 1)
+        fix = f"Did you mean {near[0]}?" if near else "Check the name."
+        raise SetupError(f"`{key}`: {source} has no function or class named {name}. {fix}")
     return found
 
 

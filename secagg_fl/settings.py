@@ -1,6 +1,7 @@
 """Settings from TOML files or Python arguments, checked with errors that name the key."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,16 @@ from pydantic_core import ErrorDetails
 from secagg_fl.errors import SetupError
 from secagg_fl.files import read_text
 from secagg_fl.protocol.terms import FEWEST_SITES
+
+_BACKSLASH_HINT = "A path with backslashes needs 'single' quotes."
+_KINDS = {
+    "bool_type": "true or false, without quotes",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "string_type": "text in quotes",
+    "dict_type": "a table of keys",
+    "model_type": "a table of keys",
+}
 
 
 def from_numpy(value: object) -> object:
@@ -46,11 +57,27 @@ class Settings(BaseModel):
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
+        values = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        hint = "Text needs quotes, and a path with backslashes needs 'single' ones."
-        raise SetupError(f"{path} is not valid TOML: {error}. {hint}") from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1].strip()[:200] if place else ""
+        shown = f"\n  {line}\n" if line else " "
+        hint = f'Set each key once, and put text in "straight" quotes. {_BACKSLASH_HINT}'
+        raise SetupError(f"{path} is not valid TOML: {error}.{shown}{hint}") from None
+    with blaming(path):
+        _refuse_escapes(values, "")
+    return values
+
+
+def _refuse_escapes(table: Mapping[str, Any], prefix: str) -> None:
+    """A Windows path in double quotes can be valid TOML that holds a tab or a line break."""
+    for key, value in table.items():
+        if isinstance(value, str) and re.search(r"[\b\t\n\f\r]", value):
+            raise SetupError(f"`{prefix}{key}` holds a control character: {value!r:.80}. {_BACKSLASH_HINT}")
+        if isinstance(value, dict) and not key.endswith("args"):  # those hold the user's own data
+            _refuse_escapes(value, f"{prefix}{key}.")
 
 
 @contextmanager
@@ -79,17 +106,34 @@ def _explain(root: type[BaseModel], prefix: str, error: ErrorDetails) -> str:
         case "missing":
             return f"{key} is missing: add it"
         case "extra_forbidden":
-            return unknown(f"key {key}", str(error["loc"][-1]), _keys_beside(root, error["loc"]))
+            return _explain_unknown(root, key, error["loc"])
         case "value_error":
             return f"{key} {error['ctx']['error']}" if path else str(error["ctx"]["error"])
-        case "model_type" | "dict_type":
-            return f"{key} should be a table of keys, not {error['input']!r:.80}"
-    return f"{key} {error['msg'].removeprefix('Input ').removeprefix('String ')}, not {error['input']!r:.80}"
+        case "string_too_short":
+            return f"{key} is empty: fill it in"
+    given = error["input"]
+    shown = str(given).lower() if isinstance(given, bool) else f"{given!r:.80}"
+    if error["type"] in _KINDS:
+        return f"{key} should be {_KINDS[error['type']]}, not {shown}"
+    return f"{key} {error['msg'].removeprefix('Input ').removeprefix('String ')}, not {shown}"
 
 
-def _keys_beside(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
-    for part in location[:-1]:
-        if field := model.model_fields.get(str(part)):
-            kinds = (field.annotation, *get_args(field.annotation))
-            model = next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), model)
-    return list(model.model_fields)
+def _explain_unknown(root: type[BaseModel], key: str, location: tuple[int | str, ...]) -> str:
+    *tables, name = map(str, location)
+    if tables and name in root.model_fields:
+        return f"{key} is in the wrong place: move it above the first [heading]"
+    for table, model in _tables_of(root).items():
+        if name in model.model_fields:
+            return f"{key} is in the wrong place: move it under [{table}]"
+    for table in tables:
+        root = _tables_of(root).get(table, root)
+    return unknown(f"key {key}", name, root.model_fields)
+
+
+def _tables_of(model: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    return {
+        name: kind
+        for name, field in model.model_fields.items()
+        for kind in (field.annotation, *get_args(field.annotation))
+        if isinstance(kind, type) and issubclass(kind, BaseModel)
+    }

@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from secagg_fl.cli.stopping import run_until_stopped, stop_when_stdin_closes
+from secagg_fl.errors import SetupError
 
 
 def serve_worker(file: Path, until_stdin_closes: bool) -> None:
     async def serve() -> None:
         if until_stdin_closes:
             stop_when_stdin_closes()
+        _refuse_file_of("run", file, {"rounds", "config"}, {"coordinator", "datasets"})
         from secagg_fl.worker.log import log_to_stdout
         from secagg_fl.worker.worker import Worker
 
@@ -20,6 +22,7 @@ def serve_worker(file: Path, until_stdin_closes: bool) -> None:
 
 def run_job(file: Path) -> None:
     async def run() -> None:
+        _refuse_file_of("worker", file, {"coordinator", "datasets"}, {"rounds", "config"})
         from secagg_fl.coordinator.coordinator import Coordinator
         from secagg_fl.coordinator.job_file import read_job
 
@@ -28,3 +31,12 @@ def run_job(file: Path) -> None:
             await coordinator.fit(job.config, **job.fit)
 
     run_until_stopped(run, "stopped: every finished round is saved, and the same command resumes", status=1)
+
+
+def _refuse_file_of(other_command: str, file: Path, its_keys: set[str], own_keys: set[str]) -> None:
+    """It also finds a missing or malformed file before torch is imported."""
+    from secagg_fl.settings import read_toml
+
+    keys = read_toml(file).keys()
+    if keys >= its_keys and not keys & own_keys:
+        raise SetupError(f"{file} belongs to another command. Use: secagg-fl {other_command} {file}")

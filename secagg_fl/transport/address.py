@@ -1,8 +1,10 @@
 """Addresses, as written in settings and in workers.csv."""
 
 import csv
+import io
 import ipaddress
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -14,6 +16,8 @@ from secagg_fl.files import read_text
 _FORM = re.compile(
     r"(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)):(?P<port>[0-9]{1,5})"
 )
+# Such a cell is never taken for a heading, so a mistyped first site is reported and not lost.
+_MEANT_AS_ADDRESS = re.compile(r"^\S+:\d|://|^[\w-]+(\.[\w-]+)+\s*(:|$)|^localhost\b")
 
 
 class Address(NamedTuple):
@@ -53,12 +57,9 @@ DialAddress = Annotated[Address, PlainValidator(parse_dial)]
 def read_addresses(path: Path) -> list[str]:
     """Column 1 of a table. Comments, empty rows and headings above the first address are skipped."""
     addresses: list[str] = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        separator = re.search(r"[,;\t|]", line)
-        row = next(csv.reader([line], delimiter=separator[0] if separator else ","))
-        cell = row[0].strip() if row else ""
-        is_heading = not addresses and not re.search(r":\s*\d+$|^[\w-]+(\.[\w-]+)+$|^localhost$", cell)
-        if cell.startswith("#") or is_heading or not "".join(row).strip():
+    for number, row in _rows(path):
+        cell = row[0].partition(" #")[0].strip()
+        if cell.startswith("#") or not (addresses or _MEANT_AS_ADDRESS.search(cell)):
             continue
         try:
             addresses.append(str(parse_dial(cell)))
@@ -67,3 +68,20 @@ def read_addresses(path: Path) -> list[str]:
     if not addresses:
         raise SetupError(f'{path} has no addresses. Put one "host:port" a row in column 1.')
     return addresses
+
+
+def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not empty, each with its line number."""
+    text = read_text(path)
+    after_port = re.search(r'^[^#,;\t|\n]*:\d+[" ]*([,;\t|])', text, re.MULTILINE)
+    separator = after_port[1] if after_port else ","
+    # Strict, or a quote that is never closed would silently swallow the sites below it.
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    number = 1
+    try:
+        for row in reader:
+            if "".join(row).strip():
+                yield number, row
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise SetupError(f"{path}, line {number}: {error}. Check the quotes in that row.") from None
