@@ -1,0 +1,111 @@
+"""Python's own operations, cut down to what a forward pass needs.
+
+Unguarded, `[0] * 10**12`, `10**10**10` or `"%9999999999d" % 1` would stall a site or exhaust its memory.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from secagg_fl.model.graph.limits import GraphError, require
+
+_NUMBERS = (int, float, complex)
+_OPERANDS = (Tensor, *_NUMBERS)
+_SEQUENCES = (tuple, list)
+_MOST_BITS = 128
+_LONGEST_SEQUENCE = 4096
+
+Binary = Callable[[Any, Any], Any]
+
+
+def binary(on_tensors: Binary, on_others: Binary) -> Binary:
+    """An operator. The two differ for `+=` and its like, which change only tensors in place."""
+
+    def apply(left: Any, right: Any, /) -> Any:
+        if isinstance(left, Tensor):
+            if isinstance(right, _OPERANDS):
+                return on_tensors(left, right)
+        elif isinstance(left, _NUMBERS):
+            if isinstance(right, Tensor):
+                return on_tensors(left, right)
+            if isinstance(right, _NUMBERS):
+                return _on_numbers(on_others, left, right)
+        return _on_shapes(on_others, left, right)
+
+    return apply
+
+
+def _on_numbers(apply: Binary, left: Any, right: Any) -> Any:
+    if apply in (operator.pow, operator.lshift) and isinstance(left, int) and isinstance(right, int):
+        require(right <= _MOST_BITS, "an integer is too large")
+    result = apply(left, right)
+    require(not isinstance(result, int) or result.bit_length() <= _MOST_BITS, "an integer is too large")
+    return result
+
+
+def _on_shapes(apply: Binary, left: Any, right: Any) -> Any:
+    if apply in (operator.eq, operator.ne):
+        return apply(left, right)
+    if apply is operator.add and isinstance(left, _SEQUENCES) and isinstance(right, _SEQUENCES):
+        length = len(left) + len(right)
+    elif apply is operator.mul and isinstance(left, _SEQUENCES) and isinstance(right, int):
+        length = len(left) * right
+    elif apply is operator.mul and isinstance(left, int) and isinstance(right, _SEQUENCES):
+        length = left * len(right)
+    else:
+        raise GraphError(
+            f"{apply.__name__} is not allowed on {type(left).__name__} and {type(right).__name__}"
+        )
+    require(length <= _LONGEST_SEQUENCE, "a sequence is too long")
+    return apply(left, right)
+
+
+def set_item(tensor: Any, index: Any, value: Any, /) -> None:
+    require(isinstance(tensor, Tensor), "only a tensor's items can be assigned")
+    tensor[index] = value
+
+
+def product(numbers: Any, /) -> Any:
+    result = 1
+    for number in numbers:
+        require(isinstance(number, _NUMBERS), "math.prod is only allowed on numbers")
+        result = _on_numbers(operator.mul, result, number)
+    return result
+
+
+def numel(value: Any, /) -> Any:
+    return math.prod(value) if isinstance(value, torch.Size) else Tensor.numel(value)
+
+
+def attribute(name: str) -> Callable[[Any], Any]:
+    def read(value: Any, /) -> Any:
+        result = getattr(value, name)
+        # `values` is a field of what max() returns, but a method of a tensor or a dict.
+        require(not callable(result), f"{name} is a method here")
+        return result
+
+    return read
+
+
+def to(tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    require(not (args and isinstance(args[0], str | int)), "a device may not be chosen by name")
+    return Tensor.to(tensor, *args, **kwargs)
+
+
+def expect(holds: Any, /) -> None:
+    if not holds:
+        raise AssertionError("an assertion in the model's forward failed")
+
+
+def expect_tensor(value: Any, /) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"the model's forward was traced for a tensor here, and got a {type(value).__name__}")
+
+
+def expect_length(value: Any, length: Any, /) -> None:
+    if len(value) != length:
+        raise ValueError(f"the model's forward unpacks {length} values here, and got {len(value)}")

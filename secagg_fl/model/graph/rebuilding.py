@@ -1,0 +1,118 @@
+"""From untrusted bytes to a module: check, assemble on the meta device, and only then allocate."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from secagg_fl.model.graph import layers, schema
+from secagg_fl.model.graph.containers import BLOCK, CONTAINERS, ROOTS
+from secagg_fl.model.graph.interpreter import Interpreter
+from secagg_fl.model.graph.limits import DEFAULT_LIMITS, GraphError, Limits, quoted, require
+from secagg_fl.model.graph.schema import CALL_LAYER, Graph, ModuleSpec, TensorSpec
+
+
+def rebuild(graph: bytes, limits: Limits = DEFAULT_LIMITS) -> nn.Module:
+    """Build a described model on the CPU, in train mode. The caller must fill in its state and constants."""
+    with only_graph_errors():
+        decoded = schema.decode(graph, limits)
+        modules = assemble(decoded)
+        tensors = [_allocate(spec, "cpu") for spec in decoded.tensors]
+        for module, spec in zip(modules, decoded.modules, strict=True):
+            for name, slot in spec.slots.items():
+                setattr(module, name, tensors[slot.tensor])  # a recurrent layer watches for this
+        return modules[-1]
+
+
+@contextmanager
+def only_graph_errors() -> Iterator[None]:
+    """torch's constructors refuse bad arguments with every kind of exception."""
+    try:
+        yield
+    except GraphError:
+        raise
+    except Exception as error:
+        raise GraphError(
+            f"the graph cannot be built: {type(error).__name__}: {str(error)[:200]!a}"
+        ) from error
+
+
+def assemble(graph: Graph) -> list[nn.Module]:
+    """Every module of a decoded graph, on the meta device; the root is last."""
+    _check_calls(graph)
+    tensors = [_allocate(spec, "meta") for spec in graph.tensors]
+    modules: list[nn.Module] = []
+    runnable: set[int] = set()  # modules that work without a program
+    for number, spec in enumerate(graph.modules):
+        children = {name: modules[child] for name, child in spec.children.items()}
+        if spec.kind in layers.LAYERS:
+            module = layers.construct(spec, children)
+            _empty_layer(module, spec, graph.tensors, runnable)
+        else:
+            require(spec.kind in CONTAINERS, f"the layer {quoted(spec.kind)} is not allowed")
+            require(not spec.settings, f"a {spec.kind} has no settings")
+            module = _root(graph) if spec is graph.modules[-1] else CONTAINERS[spec.kind]()
+        if spec.kind in layers.LAYERS or (spec.kind != BLOCK and runnable.issuperset(spec.children.values())):
+            runnable.add(number)
+        _fill(module, spec, tensors, children)
+        modules.append(module)
+    modules[-1].train()
+    return modules
+
+
+def _check_calls(graph: Graph) -> None:
+    bare_layer = graph.modules[-1].kind in layers.LAYERS
+    require(bare_layer != bool(graph.programs), "the root needs either a built-in forward or programs")
+    for program in graph.programs.values():
+        for node in program.nodes:
+            if node.operation == CALL_LAYER and node.target is not None:
+                require(
+                    graph.modules[node.target].kind in layers.LAYERS, "only built-in layers can be called"
+                )
+
+
+def _root(graph: Graph) -> nn.Module:
+    kind = graph.modules[-1].kind
+    require(kind in ROOTS, f"a {kind} cannot be the root")
+    paths = schema.paths(graph)
+    return ROOTS[kind](*(Interpreter(program, *paths) for program in graph.programs.values()))
+
+
+def _allocate(spec: TensorSpec, device: str) -> torch.Tensor:
+    tensor = torch.empty(spec.shape, dtype=spec.dtype, device=device)
+    return nn.Parameter(tensor, spec.requires_grad) if spec.parameter else tensor
+
+
+def _empty_layer(layer: nn.Module, spec: ModuleSpec, tensors: list[TensorSpec], runnable: set[int]) -> None:
+    """Take out what the constructor made, having checked that the graph has a fit replacement for each."""
+    for name, tensor in [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]:
+        fits = name in spec.slots and tensors[spec.slots[name].tensor].shape == tensor.shape
+        require(fits, f"the {name} of a {spec.kind} is missing or does not fit its settings")
+        delattr(layer, name)
+    for name in list(layer._modules):
+        require(spec.children.get(name) in runnable, f"the {name} of a {spec.kind} is not a built-in layer")
+        delattr(layer, name)
+
+
+def _fill(
+    module: nn.Module, spec: ModuleSpec, tensors: list[torch.Tensor], children: dict[str, nn.Module]
+) -> None:
+    require(spec.slots.keys().isdisjoint(children), "a tensor and a module have one name")
+    for name in (*spec.slots, *children):
+        require(not hasattr(module, name), f"the name {quoted(name)} is taken in a {spec.kind}")
+    for name, slot in spec.slots.items():
+        tensor = tensors[slot.tensor]
+        if not isinstance(tensor, nn.Parameter):
+            module.register_buffer(name, tensor, slot.persistent)
+            continue
+        require(slot.persistent, "a parameter is not persistent")
+        if isinstance(module, nn.ParameterList):
+            require(name == str(len(module)), "a ParameterList is out of order")
+            module.append(tensor)
+        elif isinstance(module, nn.ParameterDict):
+            module[name] = tensor
+        else:
+            module.register_parameter(name, tensor)
+    for name, child in children.items():
+        module.add_module(name, child)

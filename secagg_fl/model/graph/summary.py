@@ -1,0 +1,123 @@
+"""A graph as text, for a site's operator who must decide whether to approve it."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from secagg_fl.model.graph import schema
+from secagg_fl.model.graph.limits import DEFAULT_LIMITS, Limits
+from secagg_fl.model.graph.rebuilding import assemble, only_graph_errors
+from secagg_fl.model.graph.schema import CALL_LAYER, READ_TENSOR, Graph, Node, Path, Program, Slot, TensorSpec
+from secagg_fl.model.graph.values import NAMES, Result, Spread, members
+
+
+def summarise(graph: bytes, limits: Limits = DEFAULT_LIMITS) -> str:
+    """The layers, the tensors and both forward passes. It refuses what `rebuild` would refuse."""
+    with only_graph_errors():
+        decoded = schema.decode(graph, limits)
+        assemble(decoded)
+        return "\n".join(
+            [f"Architecture (SHA-256): {hashlib.sha256(graph).hexdigest()}", *_Text(decoded).lines()]
+        )
+
+
+class _Text:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._modules, self._tensors = schema.paths(graph)
+
+    def lines(self) -> Iterator[str]:
+        tensors = self._graph.tensors
+        parameters = _count([spec for spec in tensors if spec.parameter])
+        trainable = _count([spec for spec in tensors if spec.requires_grad])
+        yield f"Parameters: {parameters:,} ({trainable:,} trainable)"
+        yield f"Values in buffers and constants: {_count(tensors) - parameters:,}"
+        yield ""
+        yield "Layers:"
+        yield from self._module(len(self._graph.modules) - 1, ())
+        if not self._graph.programs:
+            yield ""
+            yield "Forward pass in train and eval modes: that of the built-in layer above"
+        for mode, program in self._graph.programs.items():
+            yield ""
+            yield f"Forward pass in {mode} mode:"
+            yield from (f"  {line}" for line in self._program(program))
+
+    def _module(self, number: int, path: Path) -> Iterator[str]:
+        spec, indent = self._graph.modules[number], "  " * (len(path) + 1)
+        label = f"{indent}{_name(path[-1]) if path else 'model'}"
+        if self._modules[number] != path:
+            yield f"{label}: the same as {_path(self._modules[number])}"
+            return
+        yield f"{label}: {spec.kind}({_arguments((), spec.settings)})"
+        for name, slot in spec.slots.items():
+            yield f"{indent}  {_name(name)}: {self._tensor(slot, (*path, name))}"
+        for name, child in spec.children.items():
+            yield from self._module(child, (*path, name))
+
+    def _tensor(self, slot: Slot, path: Path) -> str:
+        if self._tensors[slot.tensor] != path:
+            return f"the same as {_path(self._tensors[slot.tensor])}"
+        spec = self._graph.tensors[slot.tensor]
+        if spec.parameter:
+            role = "parameter" if spec.requires_grad else "frozen parameter"
+        else:
+            role = "buffer" if slot.persistent else "constant"
+        return f"{role}, {NAMES[spec.dtype]} {list(spec.shape)}"
+
+    def _program(self, program: Program) -> Iterator[str]:
+        for number in program.contrary:
+            yield f"{_path(self._modules[number])} stays in the other mode"
+        for number, name in enumerate(program.inputs):
+            yield f"v{number} = input {_name(name)}"
+        for number, node in enumerate(program.nodes, len(program.inputs)):
+            yield f"v{number} = {self._node(node)}{'  (no gradient)' if node.no_grad else ''}"
+        yield f"return {_value(program.output)}"
+
+    def _node(self, node: Node) -> str:
+        arguments = _arguments(node.args, node.kwargs)
+        if node.target is None:
+            return f"{node.operation}({arguments})"
+        if node.operation == CALL_LAYER:
+            return f"{_path(self._modules[node.target])}({arguments})"
+        return _path(self._tensors[node.target]) + ("" if node.operation == READ_TENSOR else ".clone()")
+
+
+def _count(tensors: list[TensorSpec]) -> int:
+    return sum(math.prod(spec.shape) for spec in tensors)
+
+
+def _name(name: str) -> str:
+    """Anything but a plain word is quoted, so that a name cannot pass for part of the summary."""
+    return name if name.isascii() and name.replace("_", "a").isalnum() else ascii(name)
+
+
+def _path(path: Path) -> str:
+    return ".".join(["model", *map(_name, path)])
+
+
+def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    return ", ".join(
+        [*map(_value, args), *(f"{_name(name)}={_value(value)}" for name, value in kwargs.items())]
+    )
+
+
+def _value(value: Any) -> str:
+    parts = [_value(member) for member in members(value)]
+    match value:
+        case None | int() | float() | complex() | str():
+            return ascii(value)
+        case Result(number):
+            return f"v{number}"
+        case Spread(number):
+            return f"*v{number}"
+        case tuple():
+            return f"({', '.join(parts)}{',' if len(parts) == 1 else ''})"
+        case list():
+            return f"[{', '.join(parts)}]"
+        case slice():
+            return ":".join("" if part == "None" else part for part in parts).removesuffix(":")
+        case dict():
+            return "{" + ", ".join(f"{key!a}: {part}" for key, part in zip(value, parts, strict=True)) + "}"
+    return NAMES[value]

@@ -1,0 +1,196 @@
+"""Collects the nodes of one run of forward."""
+
+import sys
+import traceback
+from collections import OrderedDict
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from secagg_fl.model.graph import operations, values
+from secagg_fl.model.graph.schema import CALL_LAYER, READ_TENSOR, Node
+from secagg_fl.model.graph.tracing import bytecode, results
+from secagg_fl.model.graph.tracing.inventory import Inventory, problem_with_tensor
+from secagg_fl.model.graph.tracing.proxy import Proxy, TensorProxy
+from secagg_fl.model.graph.tracing.refusal import Refusal, users_line
+from secagg_fl.model.graph.values import Result, SiteDevice, Spread
+
+_FUNCTION_NAMES = {function: name for name, function in reversed(operations.FUNCTIONS.items())}
+_NOT_OPERATIONS = (torch.device, torch._C._set_grad_enabled)
+_PYTHON_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool}
+
+
+@dataclass(eq=False)
+class _Starred:
+    """Stands for all the items of `*shape`, so it is right only as an argument of that very call."""
+
+    sequence: Proxy
+    frame: FrameType
+    call: int
+    line: str
+
+
+class Recorder(TorchFunctionMode):
+    """While it is entered, no torch function in this thread computes anything: each becomes a node."""
+
+    def __init__(self, inventory: Inventory, inputs: int) -> None:
+        super().__init__()
+        self.inputs = [Proxy(self, number, is_tensor=True) for number in range(inputs)]
+        self.nodes: list[Node] = []
+        self.lines: list[str] = []
+        self.loose: dict[int, torch.Tensor] = {}  # by the position of the node that reads it
+        self.is_open = True
+        self._inventory = inventory
+        self._proxies: dict[int, TensorProxy] = {}
+        self._starred: list[_Starred] = []
+        self._refusal: Refusal | None = None
+        self._autocast_depth = _autocast_depth()
+
+    def line(self) -> str:
+        return users_line(traceback.walk_stack(sys._getframe()))
+
+    def refuse(self, reason: str) -> NoReturn:
+        refusal = Refusal(self.line() + reason)
+        self._refusal = self._refusal or refusal  # remembered, in case a bare `except:` swallows it
+        raise refusal
+
+    def check(self) -> None:
+        if self._refusal:
+            raise self._refusal
+        if self._starred:
+            raise Refusal(f"{self._starred[0].line}forward spreads a shape with * into Python code")
+
+    def proxy_for(self, tensor: torch.Tensor) -> TensorProxy:
+        if id(tensor) not in self._proxies:
+            self._proxies[id(tensor)] = TensorProxy(self, tensor)
+        return self._proxies[id(tensor)]
+
+    def spread(self, sequence: Proxy, frame: FrameType, call: int) -> object:
+        self._starred.append(_Starred(sequence, frame, call, self.line()))
+        return self._starred[-1]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        if func in _NOT_OPERATIONS:
+            return func(*args, **kwargs)
+        if func in _FUNCTION_NAMES:
+            return self.record(_FUNCTION_NAMES[func], *args, **kwargs)
+        if func is torch._assert:
+            return self.record("expect.true", args[0])
+        if args and isinstance(args[0], torch.Tensor):
+            proxy = self.proxy_for(args[0])
+            if name == "__get__":
+                return getattr(proxy, func.__self__.__name__)
+            if "Tensor" in func.__qualname__:
+                return getattr(proxy, name)(*args[1:], **kwargs)
+        self.refuse(f"forward calls {name}, which is not among the allowed operations")
+
+    def record(self, operation: str, /, *args: Any, **kwargs: Any) -> Proxy:
+        kwargs = {name: value for name, value in kwargs.items() if name != "out" or value is not None}
+        if forbidden := operations.FORBIDDEN_KEYWORDS & kwargs.keys():
+            self.refuse(f"forward passes {min(forbidden)}=, which is not allowed")
+        if "device" in kwargs:
+            kwargs["device"] = SiteDevice()
+        if operation in operations.FACTORIES:
+            if kwargs.get("dtype") is None and torch.get_default_dtype() != torch.float32:
+                self.refuse("forward makes a tensor of the default dtype, which is float32 at the sites")
+            if args and isinstance(args[0], np.ndarray):
+                args = (torch.from_numpy(args[0].copy()), *args[1:])
+                operation = "torch.as_tensor"
+        number = self._add(operation, None, args, kwargs)
+        return Proxy(self, number, results.is_tensor(operation, args), results.length(operation, args))
+
+    def call_layer(self, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        layer = self._inventory.modules[number]
+        if isinstance(layer, nn.Identity) and len(args) == 1 and not getattr(args[0], "_is_tensor", False):
+            return args[0]  # it may be None, a tuple or a dict, and forward may look into it
+        output = Proxy(self, self._add(CALL_LAYER, number, args, kwargs), is_tensor=True)
+        if not results.returns_several(layer):
+            return output
+        first, second = output[0], output[1]
+        if isinstance(layer, nn.LSTM):
+            return first, (second[0], second[1])
+        if isinstance(layer, nn.MultiheadAttention):
+            return first, second if kwargs.get("need_weights", args[4] if len(args) > 4 else True) else None
+        return first, second
+
+    def _add(self, operation: str, target: int | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        if not self.is_open:
+            raise Refusal(f"{self.line()}forward keeps a tensor from one call to the next")
+        if _autocast_depth() != self._autocast_depth or torch.is_inference_mode_enabled():
+            self.refuse("forward has an autocast or inference_mode block")
+        plain_args = tuple(self._spread(arg) if type(arg) is _Starred else self.plain(arg) for arg in args)
+        plain_kwargs = {name: self.plain(value) for name, value in kwargs.items()}
+        return self._append(Node(operation, target, plain_args, plain_kwargs, not torch.is_grad_enabled()))
+
+    def _append(self, node: Node) -> int:
+        self.nodes.append(node)
+        self.lines.append(self.line())
+        return len(self.inputs) + len(self.nodes) - 1
+
+    def _spread(self, starred: _Starred) -> Spread:
+        frame = bytecode.calling_frame()
+        if frame is not starred.frame or frame.f_lasti != starred.call:
+            self.refuse("forward spreads a shape with * into Python code")
+        self._starred.remove(starred)
+        return Spread(self._number(starred.sequence))
+
+    def plain(self, value: Any) -> Any:
+        """A value of the user's code, as the graph holds it."""
+        if isinstance(value, Proxy):
+            return Result(self._number(value))
+        if isinstance(value, torch.Tensor):
+            return self.plain(self.proxy_for(value))
+        if isinstance(value, np.generic):
+            value = value.item()
+        kind = type(value)
+        if value is None or kind in (bool, float, complex, str, SiteDevice):
+            return value
+        if kind is int and -(2**63) <= value < 2**63:
+            return value
+        if kind in (tuple, torch.Size):
+            return tuple(map(self.plain, value))
+        if kind in (list, range):
+            return list(map(self.plain, value))
+        if kind is slice:
+            return slice(*map(self.plain, values.members(value)))
+        if kind in (dict, OrderedDict) and all(type(key) in (str, int) for key in value):
+            return {key: self.plain(item) for key, item in value.items()}
+        if kind is torch.device:
+            return SiteDevice()
+        if kind is type and value in _PYTHON_DTYPES:
+            return _PYTHON_DTYPES[value]
+        if (value is ... or kind in (torch.dtype, torch.memory_format)) and value in values.NAMES:
+            return value
+        if kind is _Starred:
+            self.refuse("forward spreads a shape with * into a tuple or a list")
+        self.refuse(f"forward passes or returns a {kind.__name__}, which is not plain data")
+
+    def _number(self, proxy: Proxy) -> int:
+        if proxy._recorder is not self:
+            self.refuse("forward keeps a tensor from one call to the next")
+        if proxy._number is not None:
+            return proxy._number
+        tensor = proxy._tensor
+        target = self._inventory.number_of(tensor)
+        if target is None:
+            with torch._C.DisableTorchFunction():
+                problem = problem_with_tensor(tensor)
+            if isinstance(tensor, nn.Parameter):
+                problem = "is a Parameter that the model has not registered (use nn.ModuleList for a list)"
+            if problem:
+                self.refuse(f"forward uses a tensor that {problem}")
+            self.loose[len(self.nodes)] = tensor
+        number = vars(proxy)["_number"] = self._append(Node(READ_TENSOR, target, (), {}, no_grad=False))
+        return number
+
+
+def _autocast_depth() -> int:
+    """Counts a block for a device that this machine lacks, too, which torch would quietly switch off."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()

@@ -1,0 +1,185 @@
+"""Stand-ins for the functions that do not offer a proxy the call: `len`, `math.sqrt`, `torch.zeros` and so on.
+
+Each behaves as the original unless it is given a proxy, so other threads are not disturbed.
+"""
+
+import builtins
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from secagg_fl.model.graph.operations import FACTORIES, FLOAT_LIMITS, FUNCTIONS
+from secagg_fl.model.graph.tracing.proxy import Proxy, TensorProxy
+from secagg_fl.model.graph.tracing.refusal import is_library
+from secagg_fl.model.graph.values import members
+
+_LOCK = threading.RLock()
+_CACHED_FUNCTION = type(lru_cache(print))
+_FINFO = torch.finfo
+
+
+@contextmanager
+def shadowed(modules: Iterable[nn.Module], refuse: Callable[[str], None]) -> Iterator[None]:
+    """Shadow those functions in their own modules, and in the files that define these modules' classes."""
+    with _LOCK, ExitStack() as undo:
+
+        def put(namespace: dict[str, Any], name: str, value: object) -> None:
+            if name in namespace:
+                undo.callback(namespace.__setitem__, name, namespace[name])
+            else:
+                undo.callback(namespace.pop, name)
+            namespace[name] = value
+
+        shadows = [
+            *((vars(owner), name, shadow) for owner, name, shadow in _LIBRARY_SHADOWS),
+            (vars(np.random), "default_rng", _refusing(np.random.default_rng, refuse, _RANDOM)),
+        ]
+        by_original = {id(namespace[name]): shadow for namespace, name, shadow in shadows}
+        for namespace in _namespaces(modules):
+            users = not is_library(namespace.get("__name__"))
+            for name, value in list(namespace.items()) if users else ():
+                if id(value) in by_original:  # from math import sqrt
+                    put(namespace, name, by_original[id(value)])
+                elif type(value) is _CACHED_FUNCTION:  # it would keep a proxy after the trace
+                    put(namespace, name, _uncached(value))
+            for name, shadow in (_BUILTIN_SHADOWS if users else {"isinstance": _isinstance}).items():
+                if name not in namespace:
+                    put(namespace, name, shadow)
+        for namespace, name, shadow in shadows:
+            put(namespace, name, shadow)
+        # Function.apply ends in a call to its base, even where the user's code has bound it beforehand.
+        base: Any = torch.autograd.Function.__mro__[1]
+        apply = _refusing(
+            lambda cls, *args, **kwargs: super(base, cls).apply(*args, **kwargs), refuse, _CUSTOM
+        )
+        base.apply = classmethod(apply)
+        undo.callback(delattr, base, "apply")
+        yield
+
+
+_RANDOM = "forward draws random numbers from numpy (use torch's, such as torch.rand)"
+_CUSTOM = "forward calls a custom autograd.Function, whose backward is code"
+
+
+def _refusing(original: Callable[..., Any], refuse: Callable[[str], None], reason: str) -> Callable[..., Any]:
+    tracing_thread = threading.get_ident()
+
+    def shadow(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == tracing_thread:
+            refuse(reason)
+        return original(*args, **kwargs)
+
+    return shadow
+
+
+def _uncached(cached: Any) -> Callable[..., Any]:
+    tracing_thread = threading.get_ident()
+    return lambda *args, **kwargs: (
+        cached.__wrapped__ if threading.get_ident() == tracing_thread else cached
+    )(*args, **kwargs)
+
+
+def _namespaces(modules: Iterable[nn.Module]) -> list[dict[str, Any]]:
+    """The globals of the modules' methods, and of the user's functions that those can name."""
+    found = {id(vars(torch.functional)): vars(torch.functional)}
+    classes = {cls for module in modules for cls in type(module).__mro__}
+    pending = [value for owner in (*classes, *modules) for value in vars(owner).values()]
+    while pending:
+        function = pending.pop()
+        if type(function) in (staticmethod, classmethod):
+            function = function.__func__
+        if type(function) is not FunctionType:
+            continue
+        if hasattr(function, "__wrapped__"):
+            pending.append(function.__wrapped__)
+        if id(function.__globals__) not in found:
+            found[id(function.__globals__)] = function.__globals__
+            if not is_library(function.__globals__.get("__name__")):
+                named = list(function.__globals__.values())
+                pending += [f for f in named if type(f) is FunctionType and not is_library(f.__module__)]
+    ours = __name__.partition(".")[0]
+    return [space for space in found.values() if str(space.get("__name__")).partition(".")[0] != ours]
+
+
+def _first_proxy(value: Any) -> Proxy | None:
+    if isinstance(value, Proxy):
+        return value
+    if (sequence := getattr(value, "sequence", None)) is not None and isinstance(sequence, Proxy):
+        return sequence
+    return next((proxy for proxy in map(_first_proxy, members(value)) if proxy is not None), None)
+
+
+def _recording(operation: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def shadow(*args: Any, **kwargs: Any) -> Any:
+        if (proxy := _first_proxy((args, kwargs))) is None:
+            return original(*args, **kwargs)
+        return proxy._recorder.record(operation, *args, **kwargs)
+
+    return shadow
+
+
+def _len(value: Any) -> Any:
+    if type(value) is Proxy:
+        return value._recorder.record("python.len", value)
+    return len(value)
+
+
+def _class_of(proxy: Proxy) -> Any:
+    if isinstance(proxy, TensorProxy):
+        return type(proxy._tensor)
+    if not proxy._is_tensor:
+        proxy._recorder.refuse("forward tests the type of a value that may not be a tensor")
+    proxy._recorder.record("expect.tensor", proxy)
+    return torch.Tensor
+
+
+def _isinstance(value: Any, classes: Any) -> bool:
+    return issubclass(_class_of(value), classes) if isinstance(value, Proxy) else isinstance(value, classes)
+
+
+class _ShadowOfType(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], Proxy):
+            return _class_of(args[0])
+        return type(*args, **kwargs)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, type)
+
+
+class _Type(type, metaclass=_ShadowOfType):
+    pass
+
+
+def _finfo(*args: Any) -> Any:
+    if not args or not isinstance(args[0], Proxy):
+        return _FINFO(*args)
+    return SimpleNamespace(
+        **{name: args[0]._recorder.record(f"finfo.{name}", *args) for name in FLOAT_LIMITS}
+    )
+
+
+_BUILTIN_SHADOWS: dict[str, Any] = {
+    "len": _len,
+    "isinstance": _isinstance,
+    "type": _Type,
+    "min": _recording("python.min", builtins.min),
+    "max": _recording("python.max", builtins.max),
+}
+_LIBRARY_SHADOWS: list[tuple[Any, str, Any]] = [
+    *(
+        (torch if name in FACTORIES else math, name.partition(".")[2], _recording(name, function))
+        for name, function in FUNCTIONS.items()
+        if name in FACTORIES or name.startswith("math.")
+    ),
+    (torch, "finfo", _finfo),
+    (torch, "is_tensor", lambda value: _isinstance(value, torch.Tensor)),
+]
