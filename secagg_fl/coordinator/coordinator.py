@@ -11,6 +11,7 @@ from typing import Literal, Self
 
 from torch import nn
 
+from secagg_fl.coordinator.choosing import Chooser
 from secagg_fl.coordinator.display import Display
 from secagg_fl.coordinator.job import Job, OnRound, check_bits
 from secagg_fl.coordinator.roster import Roster
@@ -55,7 +56,9 @@ class Coordinator:
         self._trust = TrustFolder(Path(folder).absolute())
         self._name = self._trust.identity().member.name
         self._network: Network | None = None
-        self._job: Job | None = None
+        self._roster: Roster | None = None  # these two while a job runs
+        self._display: Display | None = None
+        self._unshown: list[str] = []  # warnings that came between jobs
         self._is_fitting = False
         self._next_job = asyncio.Event()
 
@@ -134,9 +137,9 @@ class Coordinator:
             if done:
                 display.note(f"Resuming: going on from the saved weights of round {done}.")
             rounds = Rounds(settings, plain_config, model, state, display.warn, display.phase)
-            await self._run(
-                Job(settings, model, state, folder, self._roster(state, settings), rounds, display, on_round)
-            )
+            roster = self._new_roster(state.run)
+            chooser = Chooser(roster, settings.min_workers, display.note)
+            await self._run(Job(settings, model, state, folder, chooser, rounds, display, on_round), roster)
             display.summary(state.history, folder.model_file if folder else None)
         return Result(model.module(), state.history)
 
@@ -148,44 +151,41 @@ class Coordinator:
                 f"`min_workers` is {settings.min_workers}, but `workers` lists {sites}. Lower it."
             )
 
-    def _roster(self, state: RunState, settings: FitSettings) -> Roster:
+    def _new_roster(self, run: bytes) -> Roster:
         addresses, listening = [str(a) for a in self._settings.workers], self._settings.listen is not None
-        return Roster(
-            state.run,
-            self._name,
-            self._trust,
-            addresses,
-            listening=listening,
-            min_workers=settings.min_workers,
-        )
+        return Roster(run, self._name, self._trust, addresses, listening=listening)
 
-    async def _run(self, job: Job) -> None:
+    async def _run(self, job: Job, roster: Roster) -> None:
         assert self._network is not None
-        self._job = job
+        self._roster, self._display = roster, job.display
         self._next_job.set()
         self._network.dial_now()
         if self.address:
             job.display.note(f"Listening on {self.address} for sites that dial in.")
+        while self._unshown:
+            job.display.warn(self._unshown.pop(0))
         try:
             await job.run()
         finally:
-            self._job, self._next_job = None, asyncio.Event()
-            job.roster.close(Farewell.JOB_ENDED)
+            self._roster, self._display, self._next_job = None, None, asyncio.Event()
+            roster.close(Farewell.JOB_ENDED)
 
     async def _serve(self, link: Link) -> bool:
         """A link belongs to one run, so one that comes between jobs waits for the next."""
-        while self._job is None and not link.lost.done():
+        while self._roster is None and not link.lost.done():
             starting = asyncio.ensure_future(self._next_job.wait())
             try:
                 await link.unless_lost(starting)
             finally:
                 starting.cancel()
-        return self._job is not None and await self._job.roster.serve(link)
+        return self._roster is not None and await self._roster.serve(link)
 
     def _dial_failed(self, place: int, trouble: Trouble) -> None:
-        if self._job:
-            self._job.roster.dial_failed(place, trouble)
+        if self._roster:
+            self._roster.dial_failed(place, trouble)
 
     def _turned_away(self, message: str) -> None:
-        if self._job:
-            self._job.display.warn(message)
+        if self._display:
+            self._display.warn(message)
+        else:  # the network reports each stranger only once
+            self._unshown.append(message)

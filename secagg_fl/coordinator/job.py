@@ -7,9 +7,10 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 
+from secagg_fl.coordinator.choosing import Chooser
 from secagg_fl.coordinator.display import Display
 from secagg_fl.coordinator.remote import Absences, RemoteSite
-from secagg_fl.coordinator.roster import Roster, TrustUnreadable
+from secagg_fl.coordinator.roster import TrustUnreadable
 from secagg_fl.coordinator.rounds import Rounds
 from secagg_fl.coordinator.secure_sum import SumFailed, require_enough
 from secagg_fl.coordinator.settings import FitSettings
@@ -34,13 +35,13 @@ class Job:
     model: JointModel
     state: RunState
     folder: RunFolder | None
-    roster: Roster
+    chooser: Chooser
     rounds: Rounds
     display: Display
     on_round: OnRound | None
 
     async def run(self) -> None:
-        await self.roster.wait_for_all(self.settings.join_timeout, self.display.note)
+        await self.chooser.wait_for_all(self.settings.join_timeout)
         first = len(self.state.history) + 1
         for number in range(first, self.settings.rounds + 1):
             record = await self._finish_round(number, has_waited=number == first)
@@ -53,10 +54,13 @@ class Job:
     async def _finish_round(self, number: int, has_waited: bool) -> Record:
         failing: list[str] = []
         for attempt in range(1, ATTEMPTS + 1):
-            patience = 0 if has_waited and attempt == 1 else self.settings.rejoin_timeout
+            # `join_timeout` has just passed for those that never came.
+            only_lost = (has_waited and attempt == 1) or bool(failing)
             absent: Absences = {}
             try:
-                sites, absent = await self.roster.choose(patience, self.display.note, failing)
+                sites, absent = await self.chooser.choose(
+                    self.settings.rejoin_timeout, only_lost=only_lost, failing=failing
+                )
                 self._check_crowd(number, sites, absent)
                 return await self._timed_round(number, sites, absent)
             except (SumFailed, TrustUnreadable) as failure:
@@ -64,8 +68,8 @@ class Job:
                     raise self._failure(
                         f"round {number} failed {ATTEMPTS} times: {failure}", absent
                     ) from None
-                self.roster.expire_standings()
-                if self.roster.could_reach_enough():
+                self.chooser.expire_standings()
+                if self.chooser.could_reach_enough():
                     self.display.warn(
                         f"round {number} failed, and will be tried again: {failure}{by_reason(absent)}"
                     )
@@ -76,7 +80,7 @@ class Job:
 
     def _check_crowd(self, number: int, sites: list[RemoteSite], absent: Absences) -> None:
         try:
-            require_enough(sites, self.roster.needed())
+            require_enough(sites, self.chooser.needed())
         except SumFailed as failure:
             raise self._failure(f"round {number} cannot run: {failure}", absent) from None
         check_bits(self.settings, len(sites))
@@ -85,9 +89,9 @@ class Job:
         began = time.perf_counter()
         for site in sites:
             site.bytes_down = site.bytes_up = 0
-        record = await self.rounds.run(number, sites, self.roster.needed(), absent)
+        record = await self.rounds.run(number, sites, self.chooser.needed(), absent)
         if any(site.name not in record["workers"] and not site.link.lost.done() for site in sites):
-            self.roster.expire_standings()  # someone's trust/ may have changed
+            self.chooser.expire_standings()  # someone's trust/ may have changed
         record["bytes"] = {"down": sum(s.bytes_down for s in sites), "up": sum(s.bytes_up for s in sites)}
         record["seconds"] = round(time.perf_counter() - began, 6)
         return record

@@ -39,6 +39,11 @@ class LinkLost(Exception):
         super().__init__(reason or _REASONS.get(farewell or 0, "the link was lost"))
         self.farewell = farewell
 
+    @property
+    def is_refusal(self) -> bool:
+        """A new link would end the same way, until a person acts."""
+        return self.farewell in (Farewell.NOT_TRUSTED, Farewell.TOO_LARGE)
+
 
 class Link(ABC):
     """`send` and `receive` raise LinkLost, also when the peer falls silent."""

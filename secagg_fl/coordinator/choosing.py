@@ -1,0 +1,104 @@
+"""Choosing a round's sites, and waiting for missing ones only while that can help."""
+
+import asyncio
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from typing import Literal
+
+from secagg_fl.coordinator.crowd import form_crowd
+from secagg_fl.coordinator.remote import Absence, Absences, RemoteSite, gather
+from secagg_fl.coordinator.roster import Roster
+from secagg_fl.protocol.terms import FEWEST_SITES
+from secagg_fl.tasks import train
+from secagg_fl.text import listed
+
+_POLL_SECONDS = 1.0
+_GRACE_SECONDS = 2.0  # for a site to link again after the coordinator itself hung up on it
+
+
+class Chooser:
+    def __init__(
+        self, roster: Roster, min_workers: int | Literal["all"], announce: Callable[[str], None]
+    ) -> None:
+        self._roster, self._min_workers, self._announce = roster, min_workers, announce
+        self._chosen: list[RemoteSite] = []
+        self._clock = asyncio.get_running_loop().time
+
+    def needed(self) -> int:
+        if self._min_workers == "all":
+            return max(len(self._roster.expected()), FEWEST_SITES)
+        return self._min_workers
+
+    async def wait_for_all(self, seconds: float) -> None:
+        """At the start: waits for every site that has not refused."""
+        awaited, deadline = self._roster.awaited, self._clock() + seconds
+        await self._wait_until(lambda: not awaited(), min(deadline, self._clock() + _POLL_SECONDS))
+        if awaited() and self._clock() < deadline:
+            self._announce(f"waiting up to {seconds:g} s (`join_timeout`) for {self._describe(awaited())}")
+            await self._wait_until(lambda: not awaited(), deadline)
+
+    async def choose(
+        self, patience: float, *, only_lost: bool = False, failing: Collection[str] = ()
+    ) -> tuple[list[RemoteSite], Absences]:
+        """Returns a round's sites, and why the others are out.
+
+        With `only_lost`, it does not wait for sites that have never linked. Sites that are `failing`
+        are still chosen, but it waits for others that could stand in for them.
+        """
+        roster = self._roster
+        hung_up = {site.name for site in self._chosen if site.hung_up_because}
+        await self._wait_until(lambda: hung_up.isdisjoint(roster.awaited()), self._clock() + _GRACE_SECONDS)
+        deadline, announced = self._clock() + patience, None
+        while True:
+            roster.changed.clear()
+            crowd, absent = await self._survey()
+            awaited = [name for name in roster.awaited() if not only_lost or roster.has_linked(name)]
+            sound = [site for site in crowd if site.name not in failing]
+            hopeful = [site for site in self._willing() if site.name not in failing]
+            may_change = awaited or roster.changed.is_set()
+            can_improve = may_change and len(hopeful) + len(awaited) >= self.needed()
+            if len(sound) >= self.needed() or not can_improve or self._clock() >= deadline:
+                self._chosen = crowd
+                return crowd, absent
+            if awaited and awaited != announced:
+                announced, left = awaited, f"{deadline - self._clock():.0f} s (`rejoin_timeout`)"
+                self._announce(
+                    f"too few sites for a round; waiting up to {left} for {self._describe(awaited)}"
+                )
+            await self._wait_until(roster.changed.is_set, min(deadline, self._clock() + _POLL_SECONDS))
+
+    def could_reach_enough(self) -> bool:
+        return len(self._willing()) + len(self._roster.awaited()) >= self.needed()
+
+    def expire_standings(self) -> None:
+        for site in self._roster.linked():
+            site.has_fresh_standing = False
+
+    async def _survey(self) -> tuple[list[RemoteSite], Absences]:
+        roster = self._roster
+        roster.drop_untrusted()
+        absent = {site.name: site.barred[train.KIND] for site in roster.linked() if train.KIND in site.barred}
+        sites = self._willing()
+        await gather([s for s in sites if not s.has_fresh_standing], RemoteSite.update_standing, absent)
+        sites = [site for site in sites if site.name not in absent and not site.link.lost.done()]
+        crowd = form_crowd(sites, absent)
+        if len(crowd) < len(sites):  # someone may copy the missing certificate at any time
+            self.expire_standings()
+        present = {site.name for site in crowd}
+        for name in roster.expected():
+            if name not in present and name not in absent:
+                absent[name] = Absence(roster.why_missing(name))
+        return crowd, absent
+
+    def _willing(self) -> list[RemoteSite]:
+        return [site for site in self._roster.linked() if train.KIND not in site.barred]
+
+    def _describe(self, names: Sequence[str]) -> str:
+        return listed(f"{name} ({self._roster.why_missing(name)})" for name in names)
+
+    async def _wait_until(self, condition: Callable[[], bool], deadline: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                while not condition():
+                    self._roster.changed.clear()
+                    await self._roster.changed.wait()
