@@ -23,9 +23,12 @@ def read_text(path: Path) -> str:
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
-    """Yields a path to write, then renames it into place. `durable` also outlasts a power cut."""
-    partial = path.with_name(f".{path.name}.partial")
+def replacing(path: Path, *, durable: bool = False, scratch: Path | None = None) -> Iterator[Path]:
+    """Yields a path to write, then renames it into place. `durable` also outlasts a power cut.
+
+    That path lies beside `path`, or else in `scratch`, a folder on the same disk.
+    """
+    partial = (scratch or path.parent) / f".{path.name}.partial"
     try:
         yield partial
         if durable:

@@ -1,6 +1,7 @@
 """A run's folder. The checkpoint is renamed into place first, and the other files derive from it."""
 
 import json
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -31,6 +32,7 @@ class RunFolder:
         self._checkpoint = path / "checkpoint.safetensors"
         self._metrics = path / "metrics.jsonl"
         self._header = path / "run.json"
+        self._scratch = path / ".partial"  # safetensors picks random names, which a kill would leave behind
         self._lock = FileLock(path / ".lock", blocking=False, thread_local=False)
         self._history = checkpoint.History()
 
@@ -49,6 +51,7 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
         self._lock.release()
 
     def resume(self, job: dict[str, Any], model: JointModel) -> RunState:
@@ -68,11 +71,12 @@ class RunFolder:
             model.load(saved.weights)
             self._recover_save_time(state)
         with self._writing(len(state.history)):
+            shutil.rmtree(self._scratch, ignore_errors=True)
             if not state.history or not self._checkpoint.exists():
                 self._write_checkpoint(state, model)
             if state.history:
                 self._write_model(model)
-                with replacing(self._metrics) as partial:
+                with self._replacing(self._metrics) as partial:
                     partial.write_bytes(b"".join(map(line_of, state.history)))
                 self._write_header(checkpoint.header_of(state, model.digests()))
         return state
@@ -127,17 +131,27 @@ class RunFolder:
 
     def _write_checkpoint(self, state: RunState, model: JointModel) -> dict[str, Any]:
         header = checkpoint.header_of(state, model.digests())
-        with replacing(self._checkpoint, durable=True) as partial:
+        with self._replacing(self._checkpoint, durable=True) as partial:
             checkpoint.write(partial, header, _weights(model), self._history.compressed(state.history))
         return header
 
     def _write_model(self, model: JointModel) -> None:
-        with replacing(self.model_file) as partial:
+        with self._replacing(self.model_file) as partial:
             save_file(_weights(model), partial)
 
     def _write_header(self, header: dict[str, Any]) -> None:
-        with replacing(self._header) as partial:
+        with self._replacing(self._header) as partial:
             partial.write_text(json.dumps(header) + "\n", encoding="utf-8")
+
+    @contextmanager
+    def _replacing(self, path: Path, *, durable: bool = False) -> Iterator[Path]:
+        self._scratch.mkdir(exist_ok=True)
+        with replacing(path, durable=durable, scratch=self._scratch) as partial:
+            partial.touch()
+            usual_mode = partial.stat().st_mode
+            yield partial
+            with suppress(OSError):  # some disks have no modes
+                partial.chmod(usual_mode)  # safetensors makes files that only their owner can read
 
     @contextmanager
     def _writing(self, safe_rounds: int) -> Iterator[None]:
