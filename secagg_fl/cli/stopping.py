@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 _GRACE_SECONDS = 8.0
+_WAKE_SECONDS = 0.5
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
 
@@ -23,12 +24,17 @@ def run_until_stopped(main: Callable[[], Coroutine[Any, Any, object]], farewell:
         task = loop.create_task(main())
         deadline = threading.Timer(_GRACE_SECONDS, _exit_now, (farewell, status))
         deadline.daemon = True
+        once = threading.Lock()  # a second signal may interrupt the handler of the first
 
         def stop(*_: object) -> None:
-            if deadline.ident is None:
+            if once.acquire(blocking=False):
                 deadline.start()
                 loop.call_soon_threadsafe(task.cancel)
 
+        def wake() -> None:  # a signal that lands on another thread is handled only when this one runs
+            loop.call_later(_WAKE_SECONDS, wake)
+
+        wake()
         before = {number: signal.signal(number, stop) for number in _SIGNALS}
         try:
             with suppress(asyncio.CancelledError):
@@ -53,8 +59,13 @@ def stop_when_stdin_closes() -> None:
 
 
 def _exit_now(farewell: str, status: int) -> NoReturn:
+    def say_farewell() -> None:
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+            print(farewell, file=sys.stderr, flush=True)
+
+    speaker = threading.Thread(target=say_farewell, daemon=True)  # a pipe that nobody reads blocks for ever
+    speaker.start()
+    speaker.join(timeout=2)
     # A normal exit would tear the interpreter down around a trainer that is still inside torch.
-    with suppress(OSError, ValueError):
-        sys.stdout.flush()
-        print(farewell, file=sys.stderr, flush=True)
     os._exit(status)

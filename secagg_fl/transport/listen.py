@@ -18,6 +18,8 @@ from secagg_fl.transport.tls import Tls
 from secagg_fl.transport.websocket import Listening, WebSocketLink
 
 HANDSHAKE_SECONDS = 30.0
+_ACCEPTED_AT_ONCE = 16  # each takes a file descriptor before any can be evicted
+_BACKLOG = 1024
 
 
 class _EarlyData(asyncio.Protocol):
@@ -76,11 +78,14 @@ class Listener:
                 *address,
                 create_connection=cast(type[ServerConnection], accepted),
                 server_header=None,
-                backlog=1024,
+                backlog=_ACCEPTED_AT_ONCE,
                 **websocket.options(max_message, HANDSHAKE_SECONDS),
             )
         except OSError as error:
             raise SetupError(f"cannot listen on {address}: {_why_not(error)}") from None
+        for listening in self._server.sockets:  # asyncio has one number for the batch and for the queue
+            with listening.dup() as same:
+                same.listen(_BACKLOG)
         return address._replace(port=self._server.sockets[0].getsockname()[1])
 
     async def close(self) -> None:

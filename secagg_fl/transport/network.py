@@ -9,7 +9,6 @@ from typing import Annotated
 
 from pydantic import Field
 
-from secagg_fl.errors import SetupError
 from secagg_fl.settings import Settings
 from secagg_fl.transport.address import Address, ListenAddress
 from secagg_fl.transport.dial import DialFailed, Trouble, dial
@@ -19,7 +18,7 @@ from secagg_fl.transport.messages import MAX_MESSAGE_BYTES
 from secagg_fl.transport.proxy import ProxySetting, proxy_for
 from secagg_fl.transport.tls import Tls
 from secagg_fl.transport.trust import TrustFolder
-from secagg_fl.transport.websocket import WebSocketLink
+from secagg_fl.transport.websocket import HEARTBEAT_SECONDS, WebSocketLink
 
 MAX_PENDING_HANDSHAKES = 256
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 3.0
@@ -34,7 +33,7 @@ class LinkSettings(Settings):
 
     listen: ListenAddress | None = None
     proxy: ProxySetting = None
-    ping_timeout: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 40.0
+    ping_timeout: Annotated[float, Field(ge=2 * HEARTBEAT_SECONDS, allow_inf_nan=False)] = 40.0
 
 
 class Network:
@@ -100,8 +99,10 @@ class Network:
             began = clock()
             try:
                 link = await dial(address, place, self._tls, proxy, self._max_message)
-            except (DialFailed, SetupError) as error:
-                trouble = error.trouble if isinstance(error, DialFailed) else Trouble(str(error))
+            except Exception as error:  # whatever went wrong, a dialler that ends never links again
+                trouble = (
+                    error.trouble if isinstance(error, DialFailed) else Trouble(str(error) or repr(error))
+                )
                 # A member that dies mid-handshake looks like one that refuses, but only once.
                 if not trouble.refused or trouble == last:
                     self._dial_failed(place, trouble)

@@ -2,7 +2,7 @@
 
 import urllib.request
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from pydantic import PlainValidator
 
@@ -15,6 +15,7 @@ _FORM = '"http://host:port" or "http://user:password@host:port"'
 def _is_proxy_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
+        unquote(parts.netloc, errors="strict")
         has_both_or_neither = (parts.username is None) == (parts.password is None)
         is_bare = parts.path in ("", "/") and not parts.query and not parts.fragment and parts.port != 0
         return parts.scheme in ("http", "https") and bool(parts.hostname) and is_bare and has_both_or_neither

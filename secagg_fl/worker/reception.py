@@ -55,6 +55,8 @@ class Reception:
                 return False
             return await self._serve(link, greeting)
         except Refusal as refusal:
+            with suppress(LinkLost, TimeoutError):
+                await link.send_promptly(m.Refused(code=refusal.code.name).encode())
             self.warn(f"turned away {peer}: {refusal.detail}")
         except LinkLost as loss:
             if loss.farewell == Farewell.NOT_TRUSTED:
@@ -68,14 +70,13 @@ class Reception:
         return False
 
     async def _serve(self, link: Link, greeting: m.Greeting) -> bool:
-        site, old = self._site, self._serving
+        site, old, run = self._site, self._serving, greeting.run.hex()
+        site.audit.record("link", coordinator=link.peer.name, fingerprint=link.peer.fingerprint, run=run)
         if old:
             old.link.close(Farewell.REPLACED)
         # A new store, so that the old session, which may take a moment to end, cannot write to it.
         blobs = old.blobs.hand_over() if old and old.run == greeting.run else BlobStore()
         self._serving, self._last_warning = _Serving(greeting.run, link, blobs), ""
-        run = greeting.run.hex()
-        site.audit.record("link", coordinator=link.peer.name, fingerprint=link.peer.fingerprint, run=run)
         site.log.info("joined run %s of %s", run[:8], link.peer.name)
         began = asyncio.get_running_loop().time()
         try:
