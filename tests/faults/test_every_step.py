@@ -1,0 +1,165 @@
+"""One site fails at each step of a round, in each way, whoever dialled."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+from torch.utils.data import Dataset
+
+from secagg_fl.transport import messages
+from secagg_fl.transport.websocket import WebSocketLink
+from tests.faults.processes import until
+from tests.faults.relayed import (
+    assert_plain_mean,
+    current_site,
+    full_batch,
+    network,
+    sites_by_round,
+    train_rows,
+)
+from tests.federation import rows
+
+WIDTH = 16_000  # a vector of three blocks
+HALF_A_VECTOR = 300_000
+
+# Each step by the message of the site's that marks it, and how many of that kind it has sent by then.
+LEFT_OUT = {
+    "greeting answered": ("Standing", 1),
+    "download": ("Standing", 1),
+    "training": ("Standing", 1),
+    "bounds share": ("Ready", 1),
+    "bounds upload and confirm": ("Uploaded", 1),
+    "bounds unmask": ("Revealed", 1),
+    "main share": ("Shared", 1),
+    "main mid-vector": ("Uploading", 1),
+    "main end of vector": ("Uploaded", 2),
+}
+COUNTED = {
+    "main confirm": ("Confirmed", 1),
+    "main unmask": ("Revealed", 2),
+    "score download": ("Revealed", 2),
+    "scoring": ("Ready", 2),
+    "score share": ("Shared", 2),
+    "score upload and confirm": ("Uploaded", 3),
+    "score unmask": ("Revealed", 3),
+}
+STEPS = LEFT_OUT | COUNTED
+
+
+class Tripwire(Dataset):
+    def __init__(self, dataset):
+        self.dataset, self.when_read = dataset, []
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        while self.when_read:
+            self.when_read.pop()()
+        return self.dataset[index]
+
+
+def before_sending(monkeypatch, site, mark, act):
+    sent, send = Counter(), WebSocketLink.send
+
+    async def watched(link, data):
+        if current_site.get() == site and isinstance(data, bytes):
+            with suppress(messages.Unreadable):
+                kind, _ = messages.unpack(data)
+                sent[kind] += 1
+                if (kind, sent[kind]) == mark:
+                    act()
+        await send(link, data)
+
+    monkeypatch.setattr(WebSocketLink, "send", watched)
+
+
+@pytest.mark.parametrize("fault", ["loses its link", "freezes", "dies and restarts"])
+@pytest.mark.parametrize("step", STEPS)
+async def test_a_site_is_counted_once_or_not_at_all_and_rejoins(
+    either_way, step, fault, monkeypatch, quick_heart, greeted
+):
+    federation, loop = either_way, asyncio.get_running_loop()
+    federation.links = {"ping_timeout": 6 if fault == "freezes" else 600}
+    await federation.start("abcd", but="b")
+    data, relay, struck = Tripwire(train_rows("b")), federation.relays["b"], []
+    await federation.start_site("b", datasets={"d": (data, rows(4))})
+
+    def strike():
+        struck.append(step)
+        relay.silence() if fault == "freezes" else relay.cut()
+        relay.is_down = fault != "loses its link" or step == "greeting answered"
+
+    def arm():
+        if step.endswith("download"):
+            relay.after(HALF_A_VECTOR, federation.to_site, strike)
+        elif step.endswith("mid-vector"):
+            relay.after(HALF_A_VECTOR, federation.from_site, strike)
+        elif step == "training":
+            data.when_read.append(lambda: loop.call_soon_threadsafe(strike))
+        else:
+            strike()
+
+    async def let_it_back(record):
+        if record["round"] == 1:
+            assert struck == [step]
+            if fault == "dies and restarts":
+                await federation.stop_site("b")
+                await federation.start_site("b")
+            relay.is_down = False
+            await until(lambda: greeted.count("b") > 1)
+
+    before_sending(monkeypatch, "b", STEPS[step], arm)
+    model = network(WIDTH)
+    result = await federation.fit(full_batch(model), rounds=2, on_round=let_it_back)
+
+    first, second = result.history
+    assert sites_by_round(result.history) == ["abcd" if step in COUNTED else "acd", "abcd"]
+    assert list(first["dropped"]) == ([] if step in COUNTED else ["b"])
+    assert first["test"]["examples"] == (16 if step == "score unmask" else 12)
+    assert second["test"]["examples"] == 16
+    assert_plain_mean(model, result)
+
+
+@pytest.mark.parametrize("step", ["bounds share", "bounds unmask", "main end of vector", "main unmask"])
+async def test_a_round_that_cannot_spare_the_site_is_done_again_and_counted_once(
+    either_way, step, monkeypatch, capsys
+):
+    await either_way.start("abc")
+    before_sending(monkeypatch, "b", STEPS[step], either_way.relays["b"].cut)
+    model = network(WIDTH)
+
+    result = await either_way.fit(full_batch(model), rounds=2)
+
+    assert "round 1 failed, and will be tried again" in capsys.readouterr().err
+    assert sites_by_round(result.history) == ["abc", "abc"]
+    assert_plain_mean(model, result)
+
+
+async def test_a_site_lost_just_after_it_joined_is_waited_for(either_way, monkeypatch):
+    await either_way.start("abc")
+    before_sending(monkeypatch, "b", STEPS["greeting answered"], either_way.relays["b"].cut)
+
+    result = await either_way.fit(full_batch(network()))
+
+    assert sites_by_round(result.history) == ["abc"]
+
+
+@pytest.mark.parametrize("direction", ["to_site", "from_site"])
+async def test_a_line_that_breaks_inside_a_vector_and_is_back_two_seconds_later(relayed, direction):
+    await relayed.start("abc")
+    relay, loop = relayed.relays["b"], asyncio.get_running_loop()
+
+    def strike():
+        relay.cut()
+        relay.is_down = True
+        loop.call_later(2, setattr, relay, "is_down", False)
+
+    relay.after(HALF_A_VECTOR, getattr(relayed, direction), strike)
+    model = network(WIDTH)
+    result = await relayed.fit(full_batch(model), rounds=2)
+
+    assert len(relay.dials) > 2
+    assert sites_by_round(result.history) == ["abc", "abc"]
+    assert_plain_mean(model, result)
