@@ -24,18 +24,18 @@ def in_order(rows: int, batch_size: int) -> tuple[torch.Tensor, ...]:
     return torch.split(torch.arange(rows), batch_size or rows)
 
 
-def shuffled(rows: int, config: ModelConfig, seed: int, turns: int) -> Iterator[torch.Tensor]:
-    """One round's batches. They go on from where `turns` earlier rounds stopped, so all rows get used."""
+def shuffled(rows: int, config: ModelConfig, seed: int, round_number: int) -> Iterator[torch.Tensor]:
+    """One round's batches. They go on from where the round before stopped, so all rows get used."""
     edges = [*range(0, rows, config.batch_size or rows), rows]
     if config.batch_size > 1 and len(edges) > 2 and rows - edges[-2] == 1 and _has_batch_norm(config.model):
         del edges[-2]  # BatchNorm cannot train on a batch of one, so a lone last row joins the batch before
     spans = list(pairwise(edges))
     steps = config.epochs * len(spans)
     steps = min(steps, config.max_batches or steps)
-    order = torch.arange(rows)
-    for step in range(turns * steps, (turns + 1) * steps):
+    order, first = torch.arange(rows), (round_number - 1) * steps
+    for step in range(first, first + steps):
         epoch, place = divmod(step, len(spans))
-        if len(spans) > 1 and (place == 0 or step == turns * steps):
+        if len(spans) > 1 and (place == 0 or step == first):
             order = torch.from_numpy(np.random.default_rng([seed, epoch]).permutation(rows))
         yield order[slice(*spans[place])]
 

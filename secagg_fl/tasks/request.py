@@ -31,4 +31,6 @@ class Request(Packed):
     round: Positive
     seed: Whole
     config: dict[str, Any]
-    turns: dict[str, tuple[Whole, Whole]]  # by site: how many rounds counted it, and the last of them
+    # By site: how many rounds counted it, and the last of them. Nothing that a site sums may depend on
+    # it unchecked: two tasks that differ for one site alone would show that site's own difference.
+    turns: dict[str, tuple[Whole, Whole]]

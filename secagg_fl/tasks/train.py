@@ -29,8 +29,7 @@ def perform(work: Assignment) -> Offer:
     examples, began = len(dataset), time.perf_counter()
     work.model.train()
     if work.own_code is None:
-        turns, _ = work.request.turns.get(task.site, (0, 0))
-        order = batches.shuffled(examples, task.config, derive_seed(work.request.seed, task.site), turns)
+        order = batches.shuffled(examples, task.config, derive_seed(work.request.seed, task.site), task.round)
         loss, seen = local.train(work.model, dataset, task, order)
         metrics, prefix = {"loss": (loss * examples, float(examples))}, ""
     else:

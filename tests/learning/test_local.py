@@ -19,9 +19,9 @@ def task_for(model, cancelled=lambda: False, **settings):
     return Task(1, fl.ModelConfig(model, **settings), "a", torch.device("cpu"), 0, Path(), cancelled)
 
 
-def round_of(count, turns=0, model=None, **settings):
+def round_of(count, number=1, model=None, **settings):
     config = fl.ModelConfig(model or linear(), **settings)
-    return [batch.tolist() for batch in batches.shuffled(count, config, 7, turns)]
+    return [batch.tolist() for batch in batches.shuffled(count, config, 7, number)]
 
 
 def test_each_epoch_uses_every_row_once_in_a_new_order():
@@ -33,7 +33,7 @@ def test_each_epoch_uses_every_row_once_in_a_new_order():
 
 
 def test_a_limit_on_batches_still_covers_every_row_over_the_rounds():
-    drawn = [batch for turns in range(5) for batch in round_of(100, turns, batch_size=10, max_batches=2)]
+    drawn = [batch for number in range(1, 6) for batch in round_of(100, number, batch_size=10, max_batches=2)]
     assert sorted(row for batch in drawn for row in batch) == list(range(100))
 
 
