@@ -43,7 +43,7 @@ class Code(Enum):
     BAD_ENVELOPE = "the envelope from {about} did not open"
     TOO_FEW = "the sum has too few sites for it"
     UNKNOWN_SURVIVOR = "a listed site took no part in the step before"
-    NOT_CONFIRMED = "too few sites confirmed the same survivors"
+    NOT_CONFIRMED = "too few sites confirmed the same survivors; the confirmation from {about} was wrong"
 
 
 class Refusal(Exception):

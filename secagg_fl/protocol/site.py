@@ -1,6 +1,6 @@
 """A site's side of the secure sum (Bonawitz et al. 2017), with every reason that it has to refuse.
 
-share    The number is new. The site holds something to sum, and the layout asks only for that.
+share    The number is new. The site holds something to sum, and the layout asks only for that, once.
          The members are a sorted set of trusted sites with signed channel keys, this one among them.
          The threshold t is over two thirds of them, and at least the site's own min_workers.
          A main sum's members all survived the bounds sum.
@@ -13,10 +13,11 @@ Each step is spent before its input is read, so a refusal ends the sum and no st
 
 import secrets
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.constant_time import bytes_eq
@@ -38,6 +39,8 @@ from secagg_fl.protocol.steps import (
     cells,
 )
 from secagg_fl.protocol.terms import Card, Layout, Terms, lowest_threshold, pack, sha256
+
+_SAMPLED_VALUES = 64  # of each tensor, for the rounding seed
 
 
 class Rules(NamedTuple):
@@ -84,7 +87,8 @@ class Upload:
     def blocks(self) -> Iterator[NDArray[Any]]:
         if self.layout.size:
             masks = VectorMasks(self._keys, self._masks)
-            for number, block in enumerate(encoding.encode(self._offer, self.layout)):
+            offer = _with_private_rounding(self._offer) if self.layout.bits == 16 else self._offer
+            for number, block in enumerate(encoding.encode(offer, self.layout)):
                 self._checksum += encoding.block_checksum(number, block)
                 masks.apply(block)
                 yield block
@@ -197,12 +201,15 @@ class Channel:
         _check_crowd(current, confirmations.confirmers, among=survivors)
         tags = _table(confirmations.tags, TAG_BYTES, confirmations.confirmers)
         listed, name = sha256(pack(current.survivors)), self.card.name
-        lacking = current.terms.threshold - 1  # our own word counts
+        lacking, wrong = current.terms.threshold - 1, ""  # our own word counts
         for peer, tag in zip(confirmations.confirmers, tags, strict=True):
             if lacking and peer != current.me:
                 secret = current.channel_secrets[peer]
-                lacking -= bytes_eq(tag, current.keys.confirmation(secret, current.names[peer], name, listed))
-        _require(lacking == 0, Code.NOT_CONFIRMED)
+                if bytes_eq(tag, current.keys.confirmation(secret, current.names[peer], name, listed)):
+                    lacking -= 1
+                else:
+                    wrong = current.names[peer]
+        _require(lacking == 0, Code.NOT_CONFIRMED, wrong)
 
         names = [current.names[peer] for peer in current.survivors]
         if current.terms.purpose == "bounds":
@@ -252,7 +259,22 @@ def _exact_values(held: _Held, terms: Terms) -> list[float]:
         _check_segments(offer, layout)
         available = offer.exact
     _require(all(name in available for name in layout.fields), Code.BAD_LAYOUT)
+    _require(len(set(layout.fields)) == len(layout.fields), Code.BAD_LAYOUT)
     return [available[name] for name in layout.fields]
+
+
+def _with_private_rounding(offer: Offer) -> Offer:
+    """Seeds the 16-bit rounding from the update itself: repeatable, yet unknown to the coordinator.
+
+    With each site's rounding noise in hand, it could ask for a coarse scale and tell who rounded up.
+    """
+    sampled = [pack((str(offer.rounding_seed), [float(bound) for bound in offer.bounds().values()]))]
+    for group in offer.groups.values():
+        for change in group.changes.values():
+            values = np.empty(min(change.size, _SAMPLED_VALUES))
+            change.write(0, values)
+            sampled.append(values.tobytes())
+    return replace(offer, rounding_seed=int.from_bytes(sha256(b"".join(sampled))))
 
 
 def _check_segments(offer: Offer, layout: Layout) -> None:

@@ -133,7 +133,9 @@ class Tally:
             for number, block in enumerate(self._blocks):
                 vector_masks.apply(block)
                 checksum += encoding.block_checksum(number, block)
-        if exact.signed(checksum) != claimed:
+        # A word's top bits can drop out of the checksum, but then no finite values add up to that word.
+        possible = all(exact.is_finite(exact.decode(word // len(survivors))) for word in words)
+        if exact.signed(checksum) != claimed or not possible:
             raise Corrupt("the sum does not match its checksum, so some site's upload was damaged")
         names = [self._names[site] for site in survivors]
         return Total(names, layout, dict(zip(layout.fields, words, strict=True)), self._vector)
