@@ -31,6 +31,7 @@ class Session:
         self._record = partial(site.audit.record, coordinator=link.peer.name, run=run.hex())
         self._performer = Performer(site, self._record)
         self._terms: Terms | None = None
+        self._senders: list[str] = []
 
     async def serve(self) -> None:
         """Returns only by raising LinkLost, Unreadable or TimeoutError."""
@@ -59,9 +60,8 @@ class Session:
                 return m.Confirmed(tags=self._channel.confirm(survivors))
             case m.AskUnmask(confirmations=confirmations):
                 survivors_by_name, shares = self._channel.unmask(confirmations)
-                opened = self._terms
-                assert opened is not None  # the channel has refused unless a sum was open
-                self._record("sum", number=opened.number, purpose=opened.purpose, sites=survivors_by_name)
+                if survivors_by_name != self._senders:
+                    self._record_sum("survivors", survivors_by_name)
                 return m.Revealed(shares=shares)
         self._check_coordinator()
         rules = self._site.rules()
@@ -75,8 +75,10 @@ class Session:
         self._channel.hold(task.digest(), offer)
         shares = None
         if task.terms is not None:
-            with suppress(Refusal):  # these terms were a guess; the real ones get a real answer
+            try:
                 shares = self._share(task.terms)
+            except Refusal as refusal:  # these terms were a guess; the real ones get a real answer
+                self._record_refusal(refusal)
         return m.Ready(fields=tuple(offer.exact), shares=shares)
 
     async def _receive_blobs(self, task: m.Task) -> list[Raw]:
@@ -85,7 +87,10 @@ class Session:
         if sum(size for _, size in task.blobs) > most:
             await self._blobs.skip(self._link, task)
             raise Refusal(Code.OVER_LIMIT, "max_parameters")
-        return await self._blobs.receive(self._link, task)
+        try:
+            return await self._blobs.receive(self._link, task)
+        except MemoryError:
+            raise m.Unreadable("a model that does not fit in this site's memory") from None
 
     async def _perform(self, task: m.Task, blobs: list[Raw]) -> Offer:
         cancelled = threading.Event()
@@ -110,8 +115,8 @@ class Session:
             raise Refusal(Code.FAILED) from None
 
     def _share(self, terms: Terms) -> Shares:
+        self._check_coordinator()  # training can take a day
         if len(terms.members) > self._site.policy.max_members:
-            self._channel.forget()
             raise Refusal(Code.OVER_LIMIT, "max_members")
         shares = self._channel.share(terms, self._site.rules())
         self._terms = terms
@@ -120,12 +125,27 @@ class Session:
     async def _upload(self, request: m.AskUpload) -> m.Uploaded:
         upload = self._channel.upload(request.delivery)
         tags = self._channel.confirm(request.delivery.senders) if request.confirm else b""
+        # Recorded now, since the other sites' shares can unmask the sum without another word from this one.
+        self._senders = [self._open_terms().members[peer].name for peer in request.delivery.senders]
+        try:
+            self._record_sum("sum", self._senders)
+        except Refusal:
+            self._channel.forget()
+            raise
         if upload.layout.size:
             await self._link.send_promptly(m.Uploading().encode())
             for block in upload.blocks():
                 await self._link.send_promptly(block.view("u1").data)
                 await asyncio.sleep(0)  # a send that finds room never yields, and the heartbeat must go on
         return m.Uploaded(exact_part=upload.exact_part(), tags=tags)
+
+    def _open_terms(self) -> Terms:
+        assert self._terms is not None  # the channel has refused unless a sum was open
+        return self._terms
+
+    def _record_sum(self, event: str, sites: list[str]) -> None:
+        terms = self._open_terms()
+        self._record(event, number=terms.number, purpose=terms.purpose, sites=sites)
 
     def _check_coordinator(self) -> None:
         if not self._site.obeys(self._link.peer):
@@ -135,6 +155,9 @@ class Session:
     def _refuse(self, refusal: Refusal) -> m.Refused:
         if refusal.code is not Code.NO_TEST_SPLIT:
             self._site.log.warning('told the coordinator: "%s". %s', refusal, refusal.detail)
+        self._record_refusal(refusal)
+        return m.Refused(code=refusal.code.name, about=refusal.about[:200])
+
+    def _record_refusal(self, refusal: Refusal) -> None:
         with suppress(Refusal):
             self._record("refusal", code=refusal.code.name, about=refusal.about[:200])
-        return m.Refused(code=refusal.code.name, about=refusal.about[:200])
