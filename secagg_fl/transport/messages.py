@@ -3,17 +3,19 @@
 Fields that a member does not know are ignored, so that a later release can add optional ones.
 """
 
+from collections.abc import Sized
 from typing import Annotated, TypeVar
 
 import msgpack
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from secagg_fl.protocol.steps import Confirmations, Delivery, Shares
 from secagg_fl.protocol.terms import FEWEST_SITES, Card, Terms, pack, sha256
 
 MAX_MESSAGE_BYTES = 8 << 20
 _MAX_ITEMS = 100_000  # in any one list or map
-_MAX_CONTAINERS = 200_000  # an empty list takes one byte to send and dozens to hold
+_MAX_VALUES = 400_000  # a wrong value takes one byte to send, and hundreds to hold and report
+_MAX_CARD_BYTES = 1024
 
 Digest = Annotated[bytes, Field(min_length=32, max_length=32)]
 Label = Annotated[str, Field(max_length=200)]
@@ -78,10 +80,16 @@ class AskUnmask(Message):
 # From a site. Nothing here may depend on its data, unless it is masked.
 
 
+def _small(card: Card) -> Card:
+    if len(pack(card)) > _MAX_CARD_BYTES:  # it goes to every site, and a huge one would cut all their links
+        raise ValueError("too large")
+    return card
+
+
 class Hello(Message):
     version: int
     release: Label
-    card: Card
+    card: Annotated[Card, AfterValidator(_small)]
     holds: tuple[Digest, ...]  # blobs left from an earlier link of this run
 
 
@@ -133,22 +141,22 @@ M = TypeVar("M", bound=Message)
 
 def unpack(data: bytes) -> object:
     """Plain data only, with tuples for lists."""
-    containers = 0
+    values = 0
 
-    def count(container: object) -> object:
-        nonlocal containers
-        containers += 1
-        if containers > _MAX_CONTAINERS:
-            raise ValueError("too many lists and maps")
+    def count(container: Sized) -> Sized:
+        nonlocal values
+        values += len(container) or 1
+        if values > _MAX_VALUES:
+            raise ValueError("too many values")
         return container
 
-    counted = {"list_hook": count, "object_hook": count} if len(data) > _MAX_CONTAINERS else {}
+    counted = {"list_hook": count, "object_hook": count} if len(data) > _MAX_VALUES // 2 else {}
     try:
         return msgpack.unpackb(
             data, use_list=False, max_array_len=_MAX_ITEMS, max_map_len=_MAX_ITEMS, max_ext_len=0, **counted
         )
     except (ValueError, msgpack.UnpackException):
-        raise Unreadable("a message that is not well-formed, or is nested too deeply") from None
+        raise Unreadable("a message that is not well-formed, or holds too much") from None
 
 
 def decode(data: bytes, *expected: type[M]) -> M:
