@@ -1,5 +1,6 @@
 """Which of the sites at hand can be in one sum: all trust each other, and there are enough for each."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 from secagg_fl.coordinator.remote import Absence, Absences, RemoteSite
@@ -17,6 +18,7 @@ def form_crowd(
         name: {other for other, _ in everyone - site.trusts} - {name} for name, site in crowd.items()
     }
     accuses = {name: set(others) for name, others in distrusts.items()}
+    quarrels = Counter(name for pair in complaints for name in pair)
     for name, accused in complaints:
         if name in crowd and accused in crowd and accused != name:
             accuses[name].add(accused)
@@ -26,8 +28,9 @@ def form_crowd(
         for name, others in accuses.items():
             for other in others:
                 accusers[other].add(name)
-        # The site at odds with most others goes first; of two, the one that is distrusted.
-        name = max(crowd, key=lambda n: (len(accusers[n] | accuses[n]), len(accusers[n]), n))
+        # The site at odds with most others goes first; of two, the one that is distrusted. Earlier
+        # complaints count too, or one site could have the others thrown out one by one.
+        name = max(crowd, key=lambda n: (len(accusers[n] | accuses[n]), quarrels[n], len(accusers[n]), n))
         absent[name] = Absence(_explain(name, accusers[name], accuses[name], distrusts))
         del crowd[name], accuses[name]
         for others in accuses.values():

@@ -168,10 +168,12 @@ class _Attempt:
         absent: Absences = {}
         answers = await gather(self._present, step, absent)
         self._present = list(answers)
-        members = {site.name for site in self._position}
+        members = {site.name: site for site in self._position} if absent else {}
         for name, absence in absent.items():
-            if absence.code in _COMPLAINTS and absence.about in members - {name}:
+            if absence.code in _COMPLAINTS and absence.about in members and absence.about != name:
                 self.complaints.add((name, absence.about))  # which of the two goes is not settled yet
+                if absence.code is Code.UNTRUSTED_MEMBER:  # its trust/ has changed since we asked
+                    members[name].trusts -= {members[absence.about].identity}
             else:
                 self._summer.absent[name] = absence
         if self.complaints:
