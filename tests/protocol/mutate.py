@@ -1,0 +1,183 @@
+"""Removes each check of the protocol in turn, and reports any whose loss no test notices.
+
+    python -m tests.protocol.mutate [WORD ...]
+
+It works on a temporary copy of the tree. With words, it tries only the mutants that mention one.
+"""
+
+import ast
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SITE, TALLY, SESSION = "protocol/site.py", "protocol/tally.py", "worker/session.py"
+TERMS, KEYS, MASKS = "protocol/terms.py", "protocol/keys.py", "protocol/masks.py"
+MESSAGES, SUMMER = "transport/messages.py", "coordinator/secure_sum.py"
+
+# Pinned bytes come last, so that a mutant falls to a test of its own behaviour where there is one.
+_LIES, _PINS = ["lying_coordinator", "differencing"], ["masks", "wire_format"]
+TESTS = {
+    TALLY: ["damage", "sums"],
+    MESSAGES: [*_LIES, "faulty_sites", "arbitrary_input"],
+    SUMMER: ["retries", "faulty_sites"],
+    "coordinator/crowd.py": ["retries"],
+    "coordinator/upload.py": ["faulty_sites"],
+    MASKS: _PINS,
+}
+OTHER_TESTS = [*_LIES, *_PINS, "sums"]
+
+# In these files, every `raise` and every call of one of these functions is a check.
+SCANNED = (SITE, TALLY, SESSION)
+GUARDS = ("_require", "_check_", "self._check_", "self.forget", "self._channel.forget")
+NOT_CHECKS = ("raise", "raise self._link.lost.result()", "raise Refusal(Code.FAILED) from None")
+REDUNDANT = {
+    (SITE, "hold", "self.forget()"): "Session forgets as soon as a task arrives",
+}
+
+WEAKENINGS = [
+    (SITE, "self._sum = None\n        _require(terms.number", "_require(terms.number"),
+    (SITE, "self._last_number = terms.number", "pass"),
+    (SITE, "terms.number > self._last_number", "terms.number >= self._last_number"),
+    (SITE, "current, self._sum = self._sum, None", "current = self._sum"),
+    (SITE, " or step != self._next_step", ""),
+    (SITE, "first < second", "first <= second"),
+    (SITE, " or known[:2] != (card, identity)", ""),
+    (SITE, "known[:2] != (card, identity)", "known[0] != card"),
+    (SITE, "current.terms.threshold - 1,", "current.terms.threshold - 2,"),
+    (
+        SITE,
+        "current.held.bounds_survivors = frozenset(names)",
+        "current.held.bounds_survivors = current.names",
+    ),
+    (SITE, "offer.groups or held.bounds_survivors", "offer.groups"),
+    (SITE, "offer.groups or held.bounds_survivors", "held.bounds_survivors"),
+    (SITE, "unused.pop(", "unused.get("),
+    (SITE, "among=current.shares", "among=range(len(current.names))"),
+    (SITE, "both[:SHARE_BYTES] if owner in survivors else both[SHARE_BYTES:]", "both[:SHARE_BYTES]"),
+    (SITE, "masks = [self_mask(current.seed, name)]", "masks = []"),
+    (SITE, "_with_private_rounding(self._offer)", "self._offer"),
+    (TERMS, "2 * members // 3 + 1", "(2 * members + 2) // 3"),
+    (TERMS, "run, self, task_digest", "run, self"),
+    (TERMS, "VERSION, run, self,", "VERSION, self,"),
+    *((TERMS, "run, self, task", f"run, self._replace({field}=0), task") for field in ("number", "purpose")),
+    *(
+        (TERMS, "run, self, task", f"run, self._replace({field}=0), task")
+        for field in ("members", "threshold")
+    ),
+    (TERMS, "run, self, task", "run, self._replace(layout=0), task"),
+    (TERMS, 'key", run, self.name', 'key", self.name'),
+    (TERMS, "run, self.name, self.channel_key", "run, self.channel_key"),
+    (TERMS, "self.name, self.channel_key,", "self.name,"),
+    (TERMS, "self.channel_key, self.shows", "self.channel_key"),
+    (KEYS, "self._context, names)", "self._context, sorted(names))"),
+    (KEYS, "(label, self._context", "(self._context"),
+    (KEYS, ", mask_key)", ", None)"),
+    (KEYS, "mac.update(survivors)", "pass"),
+    (MESSAGES, "(self.kind, self.body, self.blobs)", "(self.body, self.blobs)"),
+    (MESSAGES, "(self.kind, self.body, self.blobs)", "(self.kind, self.blobs)"),
+    (MESSAGES, "(self.kind, self.body, self.blobs)", "(self.kind, self.body)"),
+    (MESSAGES, "len(pack(card)) > _MAX_CARD_BYTES", "False"),
+    (MESSAGES, "values > _MAX_VALUES:", "False:"),
+    (TALLY, " or not possible", ""),
+    (TALLY, "exact.signed(checksum) != claimed or ", ""),
+    (TALLY, "secret if right else None", "secret"),
+    (SUMMER, "early and len(uploaded) < len(deliveries)", "False"),
+    (SUMMER, " and absence.about != name", ""),
+    (SUMMER, "complaints |= attempt.complaints", "pass"),
+    ("coordinator/crowd.py", " quarrels[n],", ""),
+    ("coordinator/upload.py", "range(added)", "range(0)"),
+    ("worker/site.py", " if name != self.coordinator", ""),
+]
+
+
+def mutants(package):
+    """Yields a description, the file, its changed text, and why no test can fail, if none can."""
+    for file in SCANNED:
+        source = (package / file).read_text()
+        lines = source.splitlines(keepends=True)
+        for function in (
+            node
+            for node in ast.walk(ast.parse(source))
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+        ):
+            for node in ast.walk(function):
+                text = ast.unparse(node) if isinstance(node, ast.Raise | ast.Expr) else ""
+                if text.startswith(("raise", *GUARDS)) and text not in NOT_CHECKS:
+                    kept = [
+                        *lines[: node.lineno - 1],
+                        " " * node.col_offset + "pass\n",
+                        *lines[node.end_lineno :],
+                    ]
+                    excuse = REDUNDANT.get((file, function.name, text))
+                    yield f"{file}:{node.lineno} without {text:.70}", file, "".join(kept), excuse
+    for file, old, new in WEAKENINGS:
+        source = (package / file).read_text()
+        if old not in source:
+            sys.exit(f"{file} no longer holds {old!r}; bring WEAKENINGS up to date")
+        yield f"{file} with {new!r:.50} for {old!r:.50}", file, source.replace(old, new), None
+
+
+def _run_tests(copy, names):
+    import pytest
+
+    os.chdir(copy)
+    sys.path.insert(0, str(copy))
+    sys.dont_write_bytecode = True
+    import secagg_fl
+
+    assert Path(secagg_fl.__file__).is_relative_to(copy)
+    with Path("log").open("w") as log, redirect_stdout(log), redirect_stderr(log):
+        files = [f"tests/protocol/test_{name}.py" for name in names]
+        sys.exit(pytest.main(["-xq", "--tb=no", "--timeout=60", "-p", "no:cacheprovider", *files]))
+
+
+def first_failure(copy, names):
+    process = _CONTEXT.Process(target=_run_tests, args=(copy, names))
+    process.start()
+    process.join()
+    log = (copy / "log").read_text()
+    failures = [line.split(" - ")[0] for line in log.splitlines() if line.startswith(("FAILED ", "ERROR "))]
+    if process.exitcode not in (0, 1) or process.exitcode != bool(failures):
+        sys.exit(f"the tests did not run:\n{log}")
+    return failures[0].rpartition("/test_")[2] if failures else None
+
+
+def main(words):
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder).resolve()
+        for part in ("secagg_fl", "tests"):
+            shutil.copytree(ROOT / part, copy / part, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        chosen = [m for m in mutants(copy / "secagg_fl") if not words or any(word in m[0] for word in words)]
+        needed = {name for _, file, *_ in chosen for name in TESTS.get(file, OTHER_TESTS)}
+        if failure := first_failure(copy, sorted(needed)):
+            sys.exit(f"{failure} fails with nothing removed")
+        survivors = 0
+        for description, file, text, excuse in chosen:
+            path = copy / "secagg_fl" / file
+            original = path.read_text()
+            path.write_text(text)
+            failure = first_failure(copy, TESTS.get(file, OTHER_TESTS))
+            path.write_text(original)
+            survivors += not (failure or excuse)
+            print(
+                f"{description}\n    {failure or (excuse and f'redundant: {excuse}') or 'SURVIVED'}",
+                flush=True,
+            )
+    print(f"{len(chosen)} mutants, {survivors} survived")
+    return bool(survivors)
+
+
+# Where it can, each run starts from a process that has imported torch already.
+_CONTEXT = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+
+if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload(
+        ["torch", "torch._dynamo", "pydantic.main", "websockets.asyncio.client"]
+    )
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,52 @@
+"""Stands between the real coordinator and its links, to see or change what each site sends."""
+
+import secagg_fl as fl
+from secagg_fl.transport import messages as m
+from secagg_fl.transport.link import Farewell, Link
+
+_KINDS = m.Message.__subclasses__()
+
+
+class Tap(Link):
+    def __init__(self, link, receiving):
+        self.peer, self.place = link.peer, link.place
+        self._link, self._receiving = link, receiving
+
+    @property
+    def lost(self):
+        return self._link.lost
+
+    async def send(self, data):
+        await self._link.send(data)
+
+    async def receive(self):
+        return self._receiving(self.peer.name, await self._link.receive())
+
+    def close(self, farewell=Farewell.LEAVING):
+        self._link.close(farewell)
+
+
+def tapped(receiving):
+    """A Coordinator that receives `receiving(site, data)` in place of each message."""
+
+    class Tapped(fl.Coordinator):
+        async def _serve(self, link):
+            return await super()._serve(Tap(link, receiving))
+
+    return Tapped
+
+
+def damaging(by_site):
+    """Turns functions on messages and raw blocks, by site, into a `receiving`."""
+
+    def receiving(site, data):
+        if site not in by_site:
+            return data
+        try:
+            sent = m.decode(data, *_KINDS)
+        except m.Unreadable:
+            sent = bytes(data)
+        sent = by_site[site](sent)
+        return sent if isinstance(sent, bytes) else sent.encode()
+
+    return receiving

@@ -1,0 +1,76 @@
+"""The coordinator starts a sum over with fewer sites each time, whatever they answer."""
+
+import itertools
+import random
+
+import pytest
+
+from secagg_fl.coordinator.remote import RemoteSite
+from secagg_fl.coordinator.secure_sum import SumFailed, Summer
+from secagg_fl.protocol.terms import Layout
+from secagg_fl.transport import messages as m
+from tests.protocol.liar import MAIN
+from tests.protocol.tap import Tap, damaging
+
+EXAMPLES = dict(zip("abcdefg", range(10, 17), strict=True))
+
+
+async def run_sum(liar, faults, layout):
+    """Returns the total or None, the size of each try's crowd, and the absences."""
+    await liar.sum().until()
+    sites, crowds, absent = [], [], {}
+    for name, link in liar.links.items():
+        site = RemoteSite(
+            Tap(link, damaging(faults)), m.Hello(version=1, release="", card=liar.cards[name], holds=())
+        )
+        await site.update_standing()
+        sites.append(site)
+
+    def layout_for(crowd):
+        assert len(crowd) < min(crowds, default=8)
+        crowds.append(len(crowd))
+        return layout
+
+    summer = Summer(b"r" * 16, itertools.count(2), liar.task.digest(), 3, absent, print)
+    try:
+        return (await summer.sum("main", sites, layout_for)).total, crowds, absent
+    except SumFailed:
+        return None, crowds, absent
+
+
+@pytest.mark.parametrize("layout", [MAIN, Layout(("weight",))], ids=["vector", "no vector"])
+@pytest.mark.parametrize("seed", range(20))
+async def test_any_mix_of_refusals_and_garbage_ends_with_the_right_sum_or_none(trained, seed, layout):
+    chance = random.Random(seed)
+
+    def unruly(sent):
+        if isinstance(sent, m.Standing) or chance.random() > 0.1 + 0.1 * (seed % 4):
+            return sent
+        code = chance.choice(["BAD_ENVELOPE", "UNTRUSTED_MEMBER", "BAD_CHANNEL_KEY", "TOO_FEW", "NEW", None])
+        return m.Refused(code=code, about=chance.choice("abcdefgz")) if code else b"garbage"
+
+    total, _, absent = await run_sum(trained, dict.fromkeys(chance.sample("abcdefg", 4), unruly), layout)
+    if total is None:
+        assert len(absent) >= 1
+    else:
+        assert total["weight"] == sum(EXAMPLES[name] for name in total.survivors)
+        assert {*total.survivors, *absent} == set(EXAMPLES)
+
+
+async def test_a_site_that_accuses_one_peer_after_another_is_the_second_to_go(trained):
+    accused = iter("bcdefg")
+
+    def accuse(sent):
+        return m.Refused(code="BAD_CHANNEL_KEY", about=next(accused)) if isinstance(sent, m.Shared) else sent
+
+    total, _, absent = await run_sum(trained, {"a": accuse}, MAIN)
+    assert total.survivors == list("cdefg")
+    assert "refused the keys" in str(absent["a"])
+
+
+async def test_a_site_that_leaves_a_sum_with_no_vector_makes_it_start_over(trained):
+    def leave(sent):
+        return b"garbage" if isinstance(sent, m.Uploaded) else sent
+
+    total, crowds, _ = await run_sum(trained, {"a": leave}, Layout(("weight",)))
+    assert (total.survivors, total["weight"], crowds) == (list("bcdefg"), 81, [7, 6])

@@ -1,0 +1,77 @@
+"""The bytes on the wire. A change here breaks members of earlier releases, so it needs a new VERSION."""
+
+import hashlib
+
+import msgpack
+import numpy as np
+import pytest
+
+from secagg_fl.transport import messages as m
+from tests.protocol.core import Table, offer, summed
+from tests.protocol.samples import DOCUMENTS, MESSAGES
+
+DIGEST = b"d" * 32
+CARD = ["a", b"key", [], b"signed"]
+TERMS = [7, "main", [CARD], 3, [["weight"], [["update", [["w", 6, -2]]]], 16]]
+SHARES = [b"key", b"hash", b"sealed"]
+FIELDS = {
+    "Greeting": {"versions": [1], "release": "1.0", "run": b"r" * 16},
+    "AskStanding": {},
+    "Task": {"kind": "train", "body": b"body", "blobs": [[DIGEST, 300]], "following": [0], "terms": TERMS},
+    "AskShares": {"terms": TERMS},
+    "AskUpload": {"delivery": [[0, 2], b"keys", b"sealed"], "confirm": True},
+    "AskConfirm": {"survivors": [0, 2]},
+    "AskUnmask": {"confirmations": [[0, 2], b"tags"]},
+    "Hello": {"version": 1, "release": "1.0", "card": CARD, "holds": [DIGEST]},
+    "Incompatible": {"versions": [2, 3], "release": "2.0"},
+    "Standing": {"trusts": [["a", DIGEST]], "min_workers": 3},
+    "Ready": {"fields": ["weight"], "shares": SHARES},
+    "Shared": {"shares": SHARES},
+    "Uploading": {},
+    "Uploaded": {"exact_part": b"words", "tags": b"tags"},
+    "Confirmed": {"tags": b"tags"},
+    "Revealed": {"shares": b"shares"},
+    "Refused": {"code": "BAD_ENVELOPE", "about": "b"},
+}
+
+
+@pytest.mark.parametrize("kind", m.Message.__subclasses__())
+def test_each_control_message(kind):
+    (sample,) = (message for message in MESSAGES if type(message) is kind)
+    name = kind.__name__
+    assert sample.encode() == msgpack.packb([name, FIELDS[name]])
+    assert m.decode(sample.encode(), kind) == sample
+    assert m.decode(msgpack.packb([name, {**FIELDS[name], "added later": 1}]), kind) == sample
+
+
+def test_a_request_and_a_blueprint():
+    request = {"dataset": "d", "round": 2, "seed": 0, "config": {"optimizer_args": {"lr": 0.5}}}
+    assert [document.encode() for document in DOCUMENTS] == [
+        msgpack.packb({**request, "turns": {"a": [1, 1]}}),
+        msgpack.packb({"graph": b"graph", "state": [["w", "float32", [2, 3]]], "constants": []}),
+    ]
+
+
+def test_the_digest_of_a_task():
+    (task,) = (message for message in MESSAGES if isinstance(message, m.Task))
+    assert task.digest() == hashlib.sha256(msgpack.packb(["train", b"body", [[DIGEST, 300]]])).digest()
+
+
+def test_one_seeded_sum_with_a_leaver():
+    ramp = (np.arange(70_000) % 1001 - 500) / 512
+    table = Table([offer(site + 1, w=ramp, b=[site / 8]) for site in range(5)], seed=2017)
+    total = table.both(leaving={3: "mid-upload"})
+    assert summed(total, "w").tolist() == (11 * ramp).tolist()
+
+    digests = {"Card": hashlib.sha256(msgpack.packb(table.terms.members))}
+    for _, sent in table.wire:
+        data = sent if isinstance(sent, bytes) else sent.encode()
+        digests.setdefault(type(sent).__name__, hashlib.sha256()).update(data)
+    assert {kind: digest.hexdigest()[:32] for kind, digest in digests.items()} == {
+        "Card": "6c0561124aa157437dbd623270ba1f97",
+        "Shared": "11a61d284b9054434e14621d44853379",
+        "Uploaded": "e50c0fc5e03f5832eee48e65dc98c70e",
+        "Confirmed": "3a15b9826ecfed05d0342a9069aa3f7e",
+        "Revealed": "201fa73f2af629d522a4d93e1395cf02",
+        "bytes": "d5b5b949dc429bac6a4b7266bba8115c",
+    }
