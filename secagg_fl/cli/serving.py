@@ -1,5 +1,7 @@
 """The two long-running commands. Each is a thin shell over the Python API."""
 
+import asyncio
+from importlib import import_module
 from pathlib import Path
 
 from secagg_fl.cli.stopping import run_until_stopped, stop_when_stdin_closes
@@ -10,6 +12,8 @@ def serve_worker(file: Path, until_stdin_closes: bool) -> None:
     async def serve() -> None:
         if until_stdin_closes:
             stop_when_stdin_closes()
+            # In a thread, so that it follows its launcher at once even while torch loads.
+            await asyncio.to_thread(import_module, "secagg_fl.worker.worker")
         _refuse_file_of("run", file, {"rounds", "config"}, {"coordinator", "datasets"})
         from secagg_fl.worker.log import log_to_stdout
         from secagg_fl.worker.worker import Worker
