@@ -14,6 +14,7 @@ from secagg_fl.text import listed
 
 _POLL_SECONDS = 1.0
 _GRACE_SECONDS = 2.0  # for a site to link again after the coordinator itself hung up on it
+_OUTAGE_SECONDS = 4.0  # longer than any pause between two dials
 
 
 class Chooser:
@@ -45,10 +46,28 @@ class Chooser:
         With `only_lost`, it does not wait for sites that have never linked. Sites that are `failing`
         are still chosen, but it waits for others that could stand in for them.
         """
-        roster = self._roster
-        hung_up = {site.name for site in self._chosen if site.hung_up_because}
-        await self._wait_until(lambda: hung_up.isdisjoint(roster.awaited()), self._clock() + _GRACE_SECONDS)
-        deadline, announced = self._clock() + patience, None
+        await self._wait_for([site for site in self._chosen if site.hung_up_because], _GRACE_SECONDS)
+        lost = [site for site in self._chosen if site.link.lost.done()]
+        was_outage = len(self._chosen) - len(lost) < self.needed()
+        crowd, absent = await self._wait_for_enough(patience, only_lost, failing)
+        if was_outage and len(crowd) >= self.needed() and any(site.name in absent for site in lost):
+            # Sites that were lost together come back together. The first few should not go on alone.
+            await self._wait_for(lost, min(patience, _OUTAGE_SECONDS))
+            crowd, absent = await self._wait_for_enough(patience, only_lost, failing)
+        self._chosen = crowd
+        return crowd, absent
+
+    def could_reach_enough(self) -> bool:
+        return len(self._willing()) + len(self._roster.awaited()) >= self.needed()
+
+    def expire_standings(self) -> None:
+        for site in self._roster.linked():
+            site.has_fresh_standing = False
+
+    async def _wait_for_enough(
+        self, patience: float, only_lost: bool, failing: Collection[str]
+    ) -> tuple[list[RemoteSite], Absences]:
+        roster, deadline, announced = self._roster, self._clock() + patience, None
         while True:
             roster.changed.clear()
             crowd, absent = await self._survey()
@@ -58,7 +77,6 @@ class Chooser:
             may_change = awaited or roster.changed.is_set()
             can_improve = may_change and len(hopeful) + len(awaited) >= self.needed()
             if len(sound) >= self.needed() or not can_improve or self._clock() >= deadline:
-                self._chosen = crowd
                 return crowd, absent
             if awaited and awaited != announced:
                 announced, left = awaited, f"{deadline - self._clock():.0f} s (`rejoin_timeout`)"
@@ -66,13 +84,6 @@ class Chooser:
                     f"too few sites for a round; waiting up to {left} for {self._describe(awaited)}"
                 )
             await self._wait_until(roster.changed.is_set, min(deadline, self._clock() + _POLL_SECONDS))
-
-    def could_reach_enough(self) -> bool:
-        return len(self._willing()) + len(self._roster.awaited()) >= self.needed()
-
-    def expire_standings(self) -> None:
-        for site in self._roster.linked():
-            site.has_fresh_standing = False
 
     async def _survey(self) -> tuple[list[RemoteSite], Absences]:
         roster = self._roster
@@ -95,6 +106,10 @@ class Chooser:
 
     def _describe(self, names: Sequence[str]) -> str:
         return listed(f"{name} ({self._roster.why_missing(name)})" for name in names)
+
+    async def _wait_for(self, sites: Sequence[RemoteSite], seconds: float) -> None:
+        if names := {site.name for site in sites}:
+            await self._wait_until(lambda: names.isdisjoint(self._roster.awaited()), self._clock() + seconds)
 
     async def _wait_until(self, condition: Callable[[], bool], deadline: float) -> None:
         with suppress(TimeoutError):

@@ -68,6 +68,7 @@ class RunFolder:
             )
         else:
             state = saved.state
+            state.job = job  # after an upgrade, later resumes compare with this release's graph
             model.load(saved.weights)
             self._recover_save_time(state)
         with self._writing(len(state.history)):
