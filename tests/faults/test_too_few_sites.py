@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch.utils.data import Dataset
 
 import secagg_fl as fl
+from secagg_fl.coordinator import choosing
 from tests.faults.processes import logged_rounds, until
 from tests.faults.relayed import assert_plain_mean, full_batch, network, sites_by_round, train_rows
 from tests.federation import HUB, rows
@@ -81,6 +82,44 @@ async def test_rounds_wait_for_a_lost_site_only_if_they_need_it(either_way, min_
     )
 
     assert sites_by_round(result.history) == ["abcd", expected]
+
+
+async def test_after_an_outage_the_first_sites_back_do_not_go_on_alone(either_way, greeted, monkeypatch):
+    monkeypatch.setattr(choosing, "_OUTAGE_SECONDS", 60)
+    await either_way.start("abcde")
+    stragglers = [either_way.relays[site] for site in "de"]
+
+    def cut_all(record):
+        for relay in either_way.relays.values() if record["round"] == 1 else ():
+            relay.cut()
+            relay.is_down = relay in stragglers
+
+    async def mend_the_rest():
+        await until(lambda: len(greeted) == 5 + 3)
+        await asyncio.sleep(1)
+        for relay in stragglers:
+            relay.is_down = False
+
+    result, _ = await asyncio.gather(
+        either_way.fit(full_batch(network()), rounds=2, on_round=cut_all), mend_the_rest()
+    )
+
+    assert sites_by_round(result.history) == ["abcde", "abcde"]
+
+
+async def test_a_certificate_that_is_still_being_copied_only_delays_the_round(relayed, capsys):
+    await relayed.start("abc")
+    file, loop = relayed.root / HUB / "trust" / "new.crt", asyncio.get_running_loop()
+
+    def begin_copy(record):
+        if record["round"] == 1:
+            file.write_text("-----BEGIN")
+            loop.call_later(0.1, file.unlink)
+
+    result = await relayed.fit(full_batch(network()), rounds=2, on_round=begin_copy)
+
+    assert sites_by_round(result.history) == ["abc", "abc"]
+    assert "new.crt" in capsys.readouterr().err
 
 
 async def test_a_site_that_never_starts_costs_only_the_join_timeout_and_the_port_is_freed(relayed, greeted):

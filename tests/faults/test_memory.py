@@ -1,0 +1,60 @@
+"""Both sides share this process, so a leak on either shows here."""
+
+import asyncio
+import gc
+from collections import Counter
+
+import psutil
+import pytest
+import torch
+
+import secagg_fl as fl
+from secagg_fl.coordinator.remote import RemoteSite
+from secagg_fl.transport.blobs import BlobStore
+from secagg_fl.transport.websocket import Listening, WebSocketLink
+from secagg_fl.worker.session import Session
+from tests.faults.processes import until
+from tests.faults.relayed import full_batch, network
+from tests.federation import rows
+
+MODEL_BYTES = 20_000_000
+
+
+@pytest.mark.timeout(900)
+async def test_a_20_mb_model_takes_the_memory_in_round_100_that_it_took_in_round_10(federation):
+    def trainer(model, dataset, task):  # an unchanged tensor would not travel
+        model.weight.data += 1
+
+    await federation.start({site: rows(1) for site in "abc"}, trainers={"t": trainer})
+    config, resident = fl.ModelConfig(model=torch.nn.Linear(MODEL_BYTES // 4, 1), trainer="t"), []
+
+    result = await federation.fit(
+        config, rounds=100, on_round=lambda _: resident.append(psutil.Process().memory_info().rss)
+    )
+
+    torch.testing.assert_close(result.model.weight, config.model.weight + 100)
+    # The allocator may keep a freed model or two. One kept in each round would come to 80.
+    assert min(resident[90:]) < max(resident[9:20]) + 3 * MODEL_BYTES
+
+
+def reachable():
+    gc.collect()
+    kinds = (RemoteSite, Session, BlobStore, WebSocketLink, Listening, asyncio.Task)
+    types = Counter(map(type, gc.get_objects()))
+    return {kind: sum(count for found, count in types.items() if issubclass(found, kind)) for kind in kinds}
+
+
+async def test_lost_links_leave_nothing_reachable(either_way, greeted):
+    await either_way.start("abcd")
+    counts, relay = {}, either_way.relays["d"]
+
+    async def relink(record):
+        if record["round"] in (1, 9):
+            counts[record["round"]] = reachable()
+        relay.cut()
+        await until(lambda: greeted.count("d") > record["round"])
+
+    await either_way.fit(full_batch(network()), rounds=9, on_round=relink)
+
+    assert counts[1][Session] >= 4
+    assert all(counts[9][kind] <= counts[1][kind] + 2 for kind in counts[1]), counts
