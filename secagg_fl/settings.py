@@ -62,7 +62,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         values = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1].strip()[:200] if place else ""
+        line = text.split("\n")[int(place[1]) - 1].strip() if place else ""
+        line = re.sub(r"(//|= *).*@", r"\1***@", line)[:200]  # a proxy's password
         shown = f"\n  {line}\n" if line else " "
         hint = f'Set each key once, and put text in "straight" quotes. {_BACKSLASH_HINT}'
         raise SetupError(f"{path} is not valid TOML: {error}.{shown}{hint}") from None
