@@ -26,7 +26,8 @@ class Result:
         """Returns the median time of a round."""
         walls = [record["wall"] for record in records]
         phases = [
-            {**record["phases"], "save_and_rest": record["wall"] - record["seconds"]} for record in records
+            {**record["phases"], "rest": record["wall"] - sum(record["phases"].values())}
+            for record in records
         ]
         self.add(
             seconds=statistics.median(walls),
