@@ -41,7 +41,7 @@ class RebuiltSequential(RebuiltModel, nn.Sequential):
 
     def __getitem__(self, index: slice | int) -> Any:
         if isinstance(index, slice):
-            return nn.Sequential(OrderedDict(list(self._modules.items())[index]))  # type: ignore[arg-type]
+            return nn.Sequential(OrderedDict(list(self._modules.items())[index]))
         return super().__getitem__(index)
 
 

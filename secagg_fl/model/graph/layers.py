@@ -84,13 +84,15 @@ _READERS: list[tuple[Any, dict[str, Callable[[Any], Any]]]] = [
             "activation": _activation,
         },
     ),
+    (nn.PairwiseDistance, {"p": lambda layer: layer.norm}),
     (nn.TransformerEncoder, {"enable_nested_tensor": lambda layer: layer.use_nested_tensor}),
 ]
 
 
 @cache
-def _defaults(layer_class: type[nn.Module]) -> dict[str, Any]:
-    """Each setting of a class, with its default or `Parameter.empty`."""
+def _defaults(kind: str) -> dict[str, Any]:
+    """Each setting of a layer, with its default or `Parameter.empty`."""
+    layer_class = LAYERS[kind]
     recurrent = issubclass(layer_class, nn.RNNBase)  # these take *args and pass them on
     parameters = inspect.signature((nn.RNNBase if recurrent else layer_class).__init__).parameters
     defaults = {
@@ -113,10 +115,10 @@ def _defaults(layer_class: type[nn.Module]) -> dict[str, Any]:
 
 
 def read_settings(kind: str, layer: nn.Module) -> dict[str, Any]:
-    """The arguments that would make this layer. Defaults are left out, as other torch releases have others."""
+    """The arguments that would make this layer. Defaults are left out: torch releases add settings."""
     readers = {name: read for cls, own in _READERS if isinstance(layer, cls) for name, read in own.items()}
     settings = {}
-    for name, default in _defaults(LAYERS[kind]).items():
+    for name, default in _defaults(kind).items():
         value = readers[name](layer) if name in readers else getattr(layer, name)
         if name == "activation" and value == "relu":
             continue
@@ -137,7 +139,7 @@ def construct(spec: ModuleSpec, children: dict[str, nn.Module]) -> nn.Module:
     """Make a layer on the meta device. The caller then puts in its tensors and its sub-layers."""
     layer_class, arguments = LAYERS[spec.kind], dict(spec.settings)
     for name, value in arguments.items():
-        allowed = name in _defaults(layer_class) and is_setting(name, value)
+        allowed = name in _defaults(spec.kind) and is_setting(name, value)
         require(allowed, f"the setting {quoted(name)} of {spec.kind} is not allowed, or not with that value")
     with _WithoutWeights():
         if layer_class in _TRANSFORMER_STACKS:

@@ -26,29 +26,33 @@ def rebuild(graph: bytes, limits: Limits = DEFAULT_LIMITS) -> nn.Module:
 
 
 @contextmanager
-def only_graph_errors() -> Iterator[None]:
+def only_graph_errors(where: str = "") -> Iterator[None]:
     """torch's constructors refuse bad arguments with every kind of exception."""
     try:
         yield
-    except GraphError:
+    except GraphError as error:
+        if where:
+            raise GraphError(f"{where}{error}") from None
         raise
     except Exception as error:
         raise GraphError(
-            f"the graph cannot be built: {type(error).__name__}: {str(error)[:200]!a}"
+            f"{where}the graph cannot be built: {type(error).__name__}: {str(error)[:200]!a}"
         ) from error
 
 
 def assemble(graph: Graph) -> list[nn.Module]:
     """Every module of a decoded graph, on the meta device; the root is last."""
     _check_calls(graph)
+    module_paths, _ = schema.paths(graph)
     tensors = [_allocate(spec, "meta") for spec in graph.tensors]
     modules: list[nn.Module] = []
     runnable: set[int] = set()  # modules that work without a program
     for number, spec in enumerate(graph.modules):
         children = {name: modules[child] for name, child in spec.children.items()}
         if spec.kind in layers.LAYERS:
-            module = layers.construct(spec, children)
-            _empty_layer(module, spec, graph.tensors, runnable)
+            with only_graph_errors(f"layer {quoted('.'.join(module_paths[number]))}: "):
+                module = layers.construct(spec, children)
+                _empty_layer(module, spec, graph.tensors, runnable)
         else:
             require(spec.kind in CONTAINERS, f"the layer {quoted(spec.kind)} is not allowed")
             require(not spec.settings, f"a {spec.kind} has no settings")

@@ -1,7 +1,7 @@
 """A graph's records, and their bytes. `decode` checks form, references and size, and builds nothing."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgpack
 import torch
@@ -16,7 +16,9 @@ CALL_LAYER = "layer"
 READ_TENSOR = "tensor"
 COPY_TENSOR = "copy"  # a tensor that forward makes afresh, and so may write to
 
-_BYTES_A_NODE = 256  # several times what real models average
+# Unpacking can take sixty times the memory of the bytes, so those are capped first.
+_BYTES_A_NODE = 64
+_SPARE_BYTES = 2**16
 _MOST_DIMENSIONS = 64
 
 
@@ -91,7 +93,7 @@ def _encode_named(named: dict[str, Any]) -> dict[str, Any]:
 
 
 def decode(data: bytes, limits: Limits) -> Graph:
-    limits.check("max_nodes", len(data) // _BYTES_A_NODE)
+    limits.check("max_nodes", (len(data) - _SPARE_BYTES) // _BYTES_A_NODE)
     try:
         document = msgpack.unpackb(data)
     except (ValueError, msgpack.UnpackException):
@@ -145,7 +147,7 @@ class _Decoder:
                     kind,
                     self._named(settings, results=0),
                     {_name(name): self._slot(slot) for name, slot in slots.items()},
-                    {_name(name): child for name, child in children.items()},
+                    {_name(name): cast(int, child) for name, child in children.items()},
                 )
         raise GraphError("a module is malformed")
 

@@ -60,7 +60,17 @@ def spreading_call(frame: FrameType) -> int | None:
     return None
 
 
+def is_testing_identity(frame: FrameType) -> bool:
+    """As in `proxy.dtype is torch.float16`, which Python would answer with False, unasked."""
+    for instruction in _ahead(frame)[1:]:
+        if not instruction.opname.startswith("LOAD"):
+            return instruction.opname == "IS_OP"
+    return False
+
+
 def is_testing_a_type(frame: FrameType) -> bool:
+    if str(frame.f_globals.get("__name__")).startswith(("torch.autograd.function", "torch._functorch")):
+        return False  # on the way into a custom Function, which has a clearer refusal
     return "isinstance" in frame.f_code.co_names or is_matching(frame)
 
 

@@ -16,6 +16,7 @@ _KINDS = {layer_class: kind for kind, layer_class in layers.LAYERS.items()}
 _HARMLESS_OVERRIDES = {"__init__", "reset_parameters", "_reset_parameters", "extra_repr", "__repr__"}
 _CLASS_DETAILS = {"__module__", "__doc__", "__annotations__", "__firstlineno__", "__static_attributes__"}
 _STATE_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "get_extra_state")
+_HOOK_REGISTRIES = {name for name in vars(nn.Module()) if name.endswith("_hooks")}
 
 
 class Inventory:
@@ -123,8 +124,8 @@ class Inventory:
             for _, _, other in open_spans:
                 if number in state or other in state:
                     raise Refusal(
-                        f"tensors '{self._tensor_paths[other]}' and '{self._tensor_paths[number]}' share memory "
-                        "but are not one object (to tie weights, assign the Parameter itself)"
+                        f"tensors '{self._tensor_paths[other]}' and '{self._tensor_paths[number]}' share "
+                        "memory but are not one object (to tie weights, assign the Parameter itself)"
                     )
             open_spans.append((device, end, number))
 
@@ -188,22 +189,19 @@ def _plain(value: Any) -> Any:
 def _problem_with_module(module: nn.Module) -> str | None:
     if isinstance(module, torch.jit.ScriptModule) or type(module).__module__.startswith("torch._dynamo"):
         return "is compiled (pass the plain module)"
-    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
         return "is lazy and has no shapes yet (run one batch through the model first)"
     if parametrize.is_parametrized(module):
         return "has a parametrization, such as weight_norm or spectral_norm"
     for name, value in vars(module).items():
         if name in _HOOK_REGISTRIES and value:
-            return f"has {name.strip('_').replace('_', ' ')} (weight_norm, spectral_norm and pruning add them too)"
+            return f"has {name.strip('_').replace('_', ' ')} (weight_norm and pruning add them too)"
         if name == "forward":
             return "has a forward that was set on the object, not in its class"
     for name in _STATE_METHODS:
         if getattr(type(module), name) is not getattr(nn.Module, name):
             return f"has its own {name}()"
     return None
-
-
-_HOOK_REGISTRIES = {name for name in vars(nn.Module()) if name.endswith("_hooks")}
 
 
 def problem_with_tensor(tensor: torch.Tensor) -> str | None:

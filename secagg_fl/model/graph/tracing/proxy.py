@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -41,13 +43,20 @@ class Proxy:
         raise Refusal("forward hands a tensor to another thread, or keeps one from an earlier call")
 
     def __getattr__(self, name: str) -> Any:
+        if name == "dtype" and bytecode.is_testing_identity(bytecode.calling_frame()):
+            self._recorder.refuse("forward branches on a tensor's dtype")
+        if name == "type" and not self._recorder.is_device(self):  # a method of tensors, but text on a device
+            return self._to_type
         if name in ATTRIBUTES:
             return self._recorder.record(f"attribute.{name}", self)
         if name in ("cpu", "cuda"):
             return lambda *args, **kwargs: self.to(SiteDevice())
         if f"Tensor.{name}" in OPERATIONS:
             return partial(self._recorder.record, f"Tensor.{name}", self)
-        if name.startswith("__") or (self._is_tensor and not hasattr(torch.Tensor, name)):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if self._is_tensor and not hasattr(torch.Tensor, name):
+            self._recorder.record("expect.tensor", self)  # this may be hasattr(), which goes on
             raise AttributeError(f"a tensor has no attribute {name!r}")
         self._recorder.refuse(f"forward uses .{name}, which is not among the allowed operations")
 
@@ -59,7 +68,7 @@ class Proxy:
             args = (SiteDevice(), *args[1:])
         return self._recorder.record("Tensor.to", self, *args, **kwargs)
 
-    def type(self, dtype: Any = None) -> "Proxy":
+    def _to_type(self, dtype: Any = None) -> "Proxy":
         if dtype is None:
             self._recorder.refuse("forward reads a tensor's type as text")
         if type(dtype) in (str, type(torch.FloatTensor)):
@@ -143,9 +152,9 @@ class Proxy:
     def __class__(self) -> Any:
         """isinstance() reads this before it answers False, so here is a test that was not shadowed."""
         frame = sys._getframe(1)
-        if not is_ours(frame) and self._recorder.is_open and bytecode.is_testing_a_type(frame):
-            if "isinstance" not in frame.f_globals or bytecode.is_matching(frame):
-                self._recorder.refuse("forward tests the type of a tensor in a way that cannot be followed")
+        testing = not is_ours(frame) and self._recorder.is_open and bytecode.is_testing_a_type(frame)
+        if testing and ("isinstance" not in frame.f_globals or bytecode.is_matching(frame)):
+            self._recorder.refuse("forward tests the type of a tensor in a way that cannot be followed")
         return type(self)
 
 
@@ -182,6 +191,16 @@ class TensorProxy(Proxy):
 
     def __len__(self) -> Any:
         return self.shape[0]
+
+
+@dataclass(eq=False)
+class Starred:
+    """Stands for all the items of `*shape`, so it is right only as an argument of that very call."""
+
+    sequence: Proxy
+    frame: FrameType
+    call: int
+    line: str
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Proxy]:

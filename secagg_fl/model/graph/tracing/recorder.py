@@ -3,7 +3,6 @@
 import sys
 import traceback
 from collections import OrderedDict
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -16,23 +15,13 @@ from secagg_fl.model.graph import operations, values
 from secagg_fl.model.graph.schema import CALL_LAYER, READ_TENSOR, Node
 from secagg_fl.model.graph.tracing import bytecode, results
 from secagg_fl.model.graph.tracing.inventory import Inventory, problem_with_tensor
-from secagg_fl.model.graph.tracing.proxy import Proxy, TensorProxy
+from secagg_fl.model.graph.tracing.proxy import Proxy, Starred, TensorProxy
 from secagg_fl.model.graph.tracing.refusal import Refusal, users_line
 from secagg_fl.model.graph.values import Result, SiteDevice, Spread
 
 _FUNCTION_NAMES = {function: name for name, function in reversed(operations.FUNCTIONS.items())}
 _NOT_OPERATIONS = (torch.device, torch._C._set_grad_enabled)
 _PYTHON_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool}
-
-
-@dataclass(eq=False)
-class _Starred:
-    """Stands for all the items of `*shape`, so it is right only as an argument of that very call."""
-
-    sequence: Proxy
-    frame: FrameType
-    call: int
-    line: str
 
 
 class Recorder(TorchFunctionMode):
@@ -47,7 +36,7 @@ class Recorder(TorchFunctionMode):
         self.is_open = True
         self._inventory = inventory
         self._proxies: dict[int, TensorProxy] = {}
-        self._starred: list[_Starred] = []
+        self._starred: list[Starred] = []
         self._refusal: Refusal | None = None
         self._autocast_depth = _autocast_depth()
 
@@ -70,8 +59,13 @@ class Recorder(TorchFunctionMode):
             self._proxies[id(tensor)] = TensorProxy(self, tensor)
         return self._proxies[id(tensor)]
 
+    def is_device(self, proxy: Proxy) -> bool:
+        if proxy._is_tensor:
+            return False
+        return self.nodes[self._number(proxy) - len(self.inputs)].operation == "attribute.device"
+
     def spread(self, sequence: Proxy, frame: FrameType, call: int) -> object:
-        self._starred.append(_Starred(sequence, frame, call, self.line()))
+        self._starred.append(Starred(sequence, frame, call, self.line()))
         return self._starred[-1]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -124,7 +118,7 @@ class Recorder(TorchFunctionMode):
             raise Refusal(f"{self.line()}forward keeps a tensor from one call to the next")
         if _autocast_depth() != self._autocast_depth or torch.is_inference_mode_enabled():
             self.refuse("forward has an autocast or inference_mode block")
-        plain_args = tuple(self._spread(arg) if type(arg) is _Starred else self.plain(arg) for arg in args)
+        plain_args = tuple(self._spread(arg) if type(arg) is Starred else self.plain(arg) for arg in args)
         plain_kwargs = {name: self.plain(value) for name, value in kwargs.items()}
         return self._append(Node(operation, target, plain_args, plain_kwargs, not torch.is_grad_enabled()))
 
@@ -133,7 +127,7 @@ class Recorder(TorchFunctionMode):
         self.lines.append(self.line())
         return len(self.inputs) + len(self.nodes) - 1
 
-    def _spread(self, starred: _Starred) -> Spread:
+    def _spread(self, starred: Starred) -> Spread:
         frame = bytecode.calling_frame()
         if frame is not starred.frame or frame.f_lasti != starred.call:
             self.refuse("forward spreads a shape with * into Python code")
@@ -167,7 +161,7 @@ class Recorder(TorchFunctionMode):
             return _PYTHON_DTYPES[value]
         if (value is ... or kind in (torch.dtype, torch.memory_format)) and value in values.NAMES:
             return value
-        if kind is _Starred:
+        if kind is Starred:
             self.refuse("forward spreads a shape with * into a tuple or a list")
         self.refuse(f"forward passes or returns a {kind.__name__}, which is not plain data")
 

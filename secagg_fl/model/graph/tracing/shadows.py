@@ -1,4 +1,4 @@
-"""Stand-ins for the functions that do not offer a proxy the call: `len`, `math.sqrt`, `torch.zeros` and so on.
+"""Replaces the functions that do not offer a proxy the call, such as `len`, `math.sqrt` and `torch.zeros`.
 
 Each behaves as the original unless it is given a proxy, so other threads are not disturbed.
 """
@@ -6,18 +6,25 @@ Each behaves as the original unless it is given a proxy, so other threads are no
 import builtins
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from secagg_fl.model.graph.operations import FACTORIES, FLOAT_LIMITS, FUNCTIONS
-from secagg_fl.model.graph.tracing.proxy import Proxy, TensorProxy
+from secagg_fl.model.graph.tracing.forbidden import (
+    GENERATORS,
+    NOT_TORCHS_RANDOMNESS,
+    Forbidden,
+    Refuse,
+    forbidden_functions,
+    no_custom_gradients,
+)
+from secagg_fl.model.graph.tracing.proxy import Proxy, Starred, TensorProxy
 from secagg_fl.model.graph.tracing.refusal import is_library
 from secagg_fl.model.graph.values import members
 
@@ -27,7 +34,7 @@ _FINFO = torch.finfo
 
 
 @contextmanager
-def shadowed(modules: Iterable[nn.Module], refuse: Callable[[str], None]) -> Iterator[None]:
+def shadowed(modules: list[nn.Module], refuse: Refuse) -> Iterator[None]:
     """Shadow those functions in their own modules, and in the files that define these modules' classes."""
     with _LOCK, ExitStack() as undo:
 
@@ -38,56 +45,41 @@ def shadowed(modules: Iterable[nn.Module], refuse: Callable[[str], None]) -> Ite
                 undo.callback(namespace.pop, name)
             namespace[name] = value
 
-        shadows = [
-            *((vars(owner), name, shadow) for owner, name, shadow in _LIBRARY_SHADOWS),
-            (vars(np.random), "default_rng", _refusing(np.random.default_rng, refuse, _RANDOM)),
-        ]
-        by_original = {id(namespace[name]): shadow for namespace, name, shadow in shadows}
+        shadows = [*_LIBRARY_SHADOWS, *forbidden_functions(refuse)]
+        by_original = {id(getattr(owner, name)): shadow for owner, name, shadow in shadows}
         for namespace in _namespaces(modules):
-            users = not is_library(namespace.get("__name__"))
-            for name, value in list(namespace.items()) if users else ():
-                if id(value) in by_original:  # from math import sqrt
-                    put(namespace, name, by_original[id(value)])
-                elif type(value) is _CACHED_FUNCTION:  # it would keep a proxy after the trace
-                    put(namespace, name, _uncached(value))
-            for name, shadow in (_BUILTIN_SHADOWS if users else {"isinstance": _isinstance}).items():
-                if name not in namespace:
-                    put(namespace, name, shadow)
-        for namespace, name, shadow in shadows:
-            put(namespace, name, shadow)
-        # Function.apply ends in a call to its base, even where the user's code has bound it beforehand.
-        base: Any = torch.autograd.Function.__mro__[1]
-        apply = _refusing(
-            lambda cls, *args, **kwargs: super(base, cls).apply(*args, **kwargs), refuse, _CUSTOM
-        )
-        base.apply = classmethod(apply)
-        undo.callback(delattr, base, "apply")
+            for name, shadow in _shadows_for(namespace, by_original, refuse).items():
+                put(namespace, name, shadow)
+        for owner, name, shadow in shadows:
+            put(vars(owner), name, shadow)
+        undo.enter_context(no_custom_gradients(refuse))
         yield
 
 
-_RANDOM = "forward draws random numbers from numpy (use torch's, such as torch.rand)"
-_CUSTOM = "forward calls a custom autograd.Function, whose backward is code"
-
-
-def _refusing(original: Callable[..., Any], refuse: Callable[[str], None], reason: str) -> Callable[..., Any]:
-    tracing_thread = threading.get_ident()
-
-    def shadow(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == tracing_thread:
-            refuse(reason)
-        return original(*args, **kwargs)
-
-    return shadow
+def _shadows_for(namespace: dict[str, Any], by_original: dict[int, Any], refuse: Refuse) -> dict[str, Any]:
+    if is_library(namespace.get("__name__")):
+        return {"isinstance": _isinstance}
+    shadows = {name: shadow for name, shadow in _BUILTIN_SHADOWS.items() if name not in namespace}
+    for name, value in list(namespace.items()):
+        if id(value) in by_original:  # from math import sqrt
+            shadows[name] = by_original[id(value)]
+        elif type(value) is _CACHED_FUNCTION:  # it would keep a proxy after the trace
+            shadows[name] = _uncached(value)
+        elif issubclass(type(value), GENERATORS):
+            shadows[name] = Forbidden(value, refuse, NOT_TORCHS_RANDOMNESS)
+    return shadows
 
 
 def _uncached(cached: Any) -> Callable[..., Any]:
     tracing_thread = threading.get_ident()
-    return lambda *args, **kwargs: (
-        cached.__wrapped__ if threading.get_ident() == tracing_thread else cached
-    )(*args, **kwargs)
+
+    def shadow(*args: Any, **kwargs: Any) -> Any:
+        return (cached.__wrapped__ if threading.get_ident() == tracing_thread else cached)(*args, **kwargs)
+
+    return shadow
 
 
-def _namespaces(modules: Iterable[nn.Module]) -> list[dict[str, Any]]:
+def _namespaces(modules: list[nn.Module]) -> list[dict[str, Any]]:
     """The globals of the modules' methods, and of the user's functions that those can name."""
     found = {id(vars(torch.functional)): vars(torch.functional)}
     classes = {cls for module in modules for cls in type(module).__mro__}
@@ -112,8 +104,8 @@ def _namespaces(modules: Iterable[nn.Module]) -> list[dict[str, Any]]:
 def _first_proxy(value: Any) -> Proxy | None:
     if isinstance(value, Proxy):
         return value
-    if (sequence := getattr(value, "sequence", None)) is not None and isinstance(sequence, Proxy):
-        return sequence
+    if isinstance(value, Starred):
+        return value.sequence
     return next((proxy for proxy in map(_first_proxy, members(value)) if proxy is not None), None)
 
 

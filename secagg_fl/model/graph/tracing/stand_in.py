@@ -4,21 +4,19 @@ Tracing a copy leaves the original alone, and needs no patch to nn.Module that o
 """
 
 import copy
-import random
 from collections.abc import Callable
 from functools import partial
 from types import CellType, FunctionType, MethodType
-from typing import Any, NoReturn
+from typing import Any
 
-import numpy as np
 from torch import nn
 
 from secagg_fl.model.graph.layers import LAYERS
+from secagg_fl.model.graph.tracing.forbidden import GENERATORS, NOT_TORCHS_RANDOMNESS, Forbidden
 from secagg_fl.model.graph.tracing.inventory import Inventory
 from secagg_fl.model.graph.tracing.python_state import Snapshot, contents, is_record, reachable
 from secagg_fl.model.graph.tracing.recorder import Recorder
 
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _TORCH_ATTRIBUTES = set(vars(nn.Module()))
 
 
@@ -38,7 +36,7 @@ class StandIn:
             vars(module).pop("_compiled_call_impl", None)
         layers = [number for number, spec in enumerate(inventory.specs) if spec.kind in LAYERS]
         for number in layers:
-            vars(self.modules[number])["forward"] = self._recording_forward(number)
+            vars(self.modules[number])["forward"] = _Forward(partial(self._call_layer, number))
             if isinstance(self.modules[number], nn.RNNBase):
                 vars(self.modules[number])["flatten_parameters"] = lambda: None  # only an optimisation
         self._settings = {n: Snapshot(self.modules[n], inventory.paths[n]) for n in layers}
@@ -51,9 +49,6 @@ class StandIn:
         self._modes = [module.training for module in self.modules]
         return tuple(number for number, training in enumerate(self._modes) if training != modes[-1])
 
-    def _recording_forward(self, number: int) -> Callable[..., Any]:
-        return _Forward(partial(self._call_layer, number))
-
     def _call_layer(self, number: int, /, *args: Any, **kwargs: Any) -> Any:
         if changed := self._settings[number].first_change(ignoring="training"):
             self._recorder.refuse(f"forward or train() changes '{changed}'")
@@ -65,10 +60,10 @@ class StandIn:
         """Copy what leads to a module, a tensor of the model or a generator. The rest keeps its identity."""
         if id(value) in self._copies:
             return self._copies[id(value)]
-        if isinstance(value, _GENERATORS):
-            return _RefusingGenerator(self._recorder.refuse)
+        if isinstance(value, GENERATORS):
+            return Forbidden(value, self._recorder.refuse, NOT_TORCHS_RANDOMNESS)
         found = (item for _, item in reachable(value))
-        if not any(id(item) in self._replaced or issubclass(type(item), _GENERATORS) for item in found):
+        if not any(id(item) in self._replaced or issubclass(type(item), GENERATORS) for item in found):
             return value
         if isinstance(value, tuple):
             items = map(self._copy, value)
@@ -108,15 +103,3 @@ class _Forward:
 
     def __init__(self, call: Callable[..., Any]) -> None:
         self.__call__ = call
-
-
-class _RefusingGenerator:
-    __slots__ = ("_refuse",)
-
-    def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
-        self._refuse = refuse
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        self._refuse("forward draws random numbers from Python or numpy (use torch's, such as torch.rand)")

@@ -72,8 +72,8 @@ def _run(inventory: Inventory, modes: tuple[bool, ...], grad: bool) -> _Run:
         recorder.check()
         if changed := before.first_change():
             raise Refusal(
-                f"{_start_of_forward(_owner(model, changed))}forward changes '{changed}', and Python state does "
-                "not travel (update a buffer in place, as with .copy_())"
+                f"{_start_of_forward(_owner(model, changed))}forward changes '{changed}', and Python "
+                "state does not travel (update a buffer in place, as with .copy_())"
             )
     except Exception as error:
         recorder.check()
@@ -90,7 +90,11 @@ def _run_forward(root: nn.Module, arguments: list[inspect.Parameter], recorder: 
     pairs = list(zip(arguments, recorder.inputs, strict=True))
     args = [proxy for argument, proxy in pairs if argument.kind != argument.KEYWORD_ONLY]
     kwargs = {argument.name: proxy for argument, proxy in pairs if argument.kind == argument.KEYWORD_ONLY}
-    return recorder.plain(root(*args, **kwargs))
+    output = root(*args, **kwargs)
+    try:
+        return recorder.plain(output)
+    except Refusal as refusal:  # forward has returned, so no frame names it
+        raise Refusal(f"{_start_of_forward(root)}{refusal}") from None
 
 
 def _random_state() -> tuple[Any, str]:
@@ -102,8 +106,8 @@ def _check_agreement(model: nn.Module, first: _Run, second: _Run) -> None:
     # Both, because another thread may have drawn a number during one.
     if first.drew_random_numbers and second.drew_random_numbers:
         raise Refusal(
-            f"{_start_of_forward(model)}forward, or something that it calls, draws random numbers from Python "
-            "or numpy (use torch's, such as torch.rand)"
+            f"{_start_of_forward(model)}forward, or something that it calls, draws random numbers from "
+            "Python or numpy (use torch's, such as torch.rand)"
         )
     if first.program.contrary != second.program.contrary:
         raise Refusal("train() leaves some layers in a mode that depends on earlier calls")
