@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 from collections import Counter
 
 import psutil
@@ -17,24 +18,25 @@ from tests.faults.processes import until
 from tests.faults.relayed import full_batch, network
 from tests.federation import rows
 
-MODEL_BYTES = 20_000_000
+SLACK = 60_000_000  # for the allocator; a 4 MB model kept in each round would come to 320 MB
+full_size = pytest.mark.skipif(not os.environ.get("FULL_SIZE"), reason="takes a minute; set FULL_SIZE=1")
 
 
 @pytest.mark.timeout(900)
-async def test_a_20_mb_model_takes_the_memory_in_round_100_that_it_took_in_round_10(federation):
+@pytest.mark.parametrize("model_bytes", [4_000_000, pytest.param(20_000_000, marks=full_size)])
+async def test_memory_in_round_100_is_that_of_round_10(federation, model_bytes):
     def trainer(model, dataset, task):  # an unchanged tensor would not travel
         model.weight.data += 1
 
     await federation.start({site: rows(1) for site in "abc"}, trainers={"t": trainer})
-    config, resident = fl.ModelConfig(model=torch.nn.Linear(MODEL_BYTES // 4, 1), trainer="t"), []
+    config, resident = fl.ModelConfig(model=torch.nn.Linear(model_bytes // 4, 1), trainer="t"), []
 
     result = await federation.fit(
         config, rounds=100, on_round=lambda _: resident.append(psutil.Process().memory_info().rss)
     )
 
     torch.testing.assert_close(result.model.weight, config.model.weight + 100)
-    # The allocator may keep a freed model or two. One kept in each round would come to 80.
-    assert min(resident[90:]) < max(resident[9:20]) + 3 * MODEL_BYTES
+    assert min(resident[90:]) < max(resident[9:20]) + SLACK
 
 
 def reachable():

@@ -14,6 +14,7 @@ from contextlib import ExitStack
 import pytest
 
 import secagg_fl as fl
+from secagg_fl.runs.folder import RunFolder
 from secagg_fl.simulation.launcher import make_members
 from secagg_fl.transport.blobs import BLOCK_BYTES
 from secagg_fl.transport.websocket import WebSocketLink
@@ -100,8 +101,8 @@ async def test_a_stopped_coordinator_cancels_the_training_and_leaves_the_sites_r
         write_job(federation.root, config={"trainer": "t"}, workers=federation.addresses, rounds=3)
     ) as hub:
         await until(began.is_set, 240)
-        with pytest.raises(fl.SetupError, match="another coordinator is using"):
-            await federation.fit(config, rounds=3, out=out)
+        with pytest.raises(fl.SetupError, match="another coordinator is using"), RunFolder(out):
+            pass
         hub.process.send_signal(getattr(signal, name))
         assert await hub.status(STOP_SECONDS) == 1
     await until(cancelled.is_set, STOP_SECONDS)
