@@ -6,13 +6,18 @@ It works on a temporary copy of the tree. With words, it tries only the mutants 
 """
 
 import ast
+import compileall
+import gc
+import inspect
 import multiprocessing
 import os
+import re
 import shutil
 import sys
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from py_compile import PycInvalidationMode
 
 ROOT = Path(__file__).parents[2]
 SITE, TALLY, SESSION = "protocol/site.py", "protocol/tally.py", "worker/session.py"
@@ -29,7 +34,7 @@ TESTS = {
     "coordinator/upload.py": ["faulty_sites"],
     MASKS: _PINS,
 }
-OTHER_TESTS = [*_LIES, *_PINS, "sums"]
+OTHER_TESTS = [*_LIES, *_PINS, "damage"]
 
 # In these files, every `raise` and every call of one of these functions is a check.
 SCANNED = (SITE, TALLY, SESSION)
@@ -122,9 +127,24 @@ def mutants(package):
         yield f"{file} with {new!r:.50} for {old!r:.50}", file, source.replace(old, new), None
 
 
-def _run_tests(copy, names):
+class _LikelyFirst:
+    """Saves time: tests that mention a code of the removed lines go first, and property tests last."""
+
+    def __init__(self, codes):
+        self._codes = codes
+
+    def pytest_collection_modifyitems(self, items):
+        def rank(item):
+            text = f"{item.name} {inspect.getsource(item.function)}" if self._codes else ""
+            return not any(code in text for code in self._codes), hasattr(item.function, "hypothesis")
+
+        items.sort(key=rank)
+
+
+def _run_tests(copy, names, codes):
     import pytest
 
+    gc.freeze()  # pytest collects garbage several times, and torch's objects make that slow
     os.chdir(copy)
     sys.path.insert(0, str(copy))
     sys.dont_write_bytecode = True
@@ -133,11 +153,12 @@ def _run_tests(copy, names):
     assert Path(secagg_fl.__file__).is_relative_to(copy)
     with Path("log").open("w") as log, redirect_stdout(log), redirect_stderr(log):
         files = [f"tests/protocol/test_{name}.py" for name in names]
-        sys.exit(pytest.main(["-xq", "--tb=no", "--timeout=60", "-p", "no:cacheprovider", *files]))
+        flags = ["-xq", "--tb=line", "--assert=plain", "-p", "no:cacheprovider", "-p", "no:benchmark"]
+        sys.exit(pytest.main([*flags, *files], [_LikelyFirst(codes)]))
 
 
-def first_failure(copy, names):
-    process = _CONTEXT.Process(target=_run_tests, args=(copy, names))
+def first_failure(copy, names, codes=()):
+    process = _CONTEXT.Process(target=_run_tests, args=(copy, names, codes))
     process.start()
     process.join()
     log = (copy / "log").read_text()
@@ -152,6 +173,8 @@ def main(words):
         copy = Path(folder).resolve()
         for part in ("secagg_fl", "tests"):
             shutil.copytree(ROOT / part, copy / part, ignore=shutil.ignore_patterns("__pycache__"))
+        # Compiled once. A file whose hash has changed is compiled again, however fast it was changed.
+        compileall.compile_dir(copy, quiet=1, invalidation_mode=PycInvalidationMode.CHECKED_HASH)
         shutil.copy(ROOT / "pyproject.toml", copy)
         chosen = [m for m in mutants(copy / "secagg_fl") if not words or any(word in m[0] for word in words)]
         needed = {name for _, file, *_ in chosen for name in TESTS.get(file, OTHER_TESTS)}
@@ -162,7 +185,8 @@ def main(words):
             path = copy / "secagg_fl" / file
             original = path.read_text()
             path.write_text(text)
-            failure = first_failure(copy, TESTS.get(file, OTHER_TESTS))
+            removed = "".join(set(original.splitlines()) - set(text.splitlines()))
+            failure = first_failure(copy, TESTS.get(file, OTHER_TESTS), re.findall(r"Code\.\w+", removed))
             path.write_text(original)
             survivors += not (failure or excuse)
             print(
@@ -173,11 +197,14 @@ def main(words):
     return bool(survivors)
 
 
-# Where it can, each run starts from a process that has imported torch already.
+# Where it can, each run starts from a process that has imported the libraries already.
+_PRELOADED = [
+    *("torch", "torch._dynamo", "numpy.random", "safetensors.torch", "cryptography.x509", "rich.progress"),
+    *("pydantic.main", "pydantic.fields", "websockets.asyncio.client", "websockets.asyncio.server"),
+    *("pytest", "pytest_asyncio", "hypothesis.strategies"),
+]
 _CONTEXT = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 
 if __name__ == "__main__":
-    multiprocessing.set_forkserver_preload(
-        ["torch", "torch._dynamo", "pydantic.main", "websockets.asyncio.client"]
-    )
+    multiprocessing.set_forkserver_preload(_PRELOADED)
     sys.exit(main(sys.argv[1:]))

@@ -1,12 +1,14 @@
 """A damaged message never gives a wrong total."""
 
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from secagg_fl.protocol.offer import Offer
-from secagg_fl.protocol.refusal import Refusal
+from secagg_fl.protocol.refusal import Code, Refusal
 from secagg_fl.protocol.tally import Corrupt, Malformed
 from secagg_fl.protocol.terms import Layout
 from secagg_fl.transport import messages as m
@@ -86,3 +88,11 @@ def test_an_unusable_mask_key_that_no_site_reported_is_named():
 
     with pytest.raises(Corrupt, match="mask key of site001"):
         table.main(bounds, meddle=spoil_after_delivery, leaving={4: "upload"})
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 2.0**110, -(2**110)])
+def test_a_site_does_not_hold_what_is_not_finite(value):
+    for bad in (Offer({"x": value}), offer(1, w=[0, value])):
+        with pytest.raises(Refusal) as refusal:
+            Table([bad])
+        assert refusal.value.code is Code.NOT_FINITE

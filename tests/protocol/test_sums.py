@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from secagg_fl.protocol import encoding
 from secagg_fl.protocol.offer import Offer
-from secagg_fl.protocol.refusal import Code, Refusal
 from secagg_fl.protocol.tally import BelowThreshold
 from secagg_fl.protocol.terms import Group, Layout, Segment
 from tests.protocol.core import STEPS, Table, offer, summed
@@ -100,14 +99,6 @@ def test_exact_numbers_add_up_to_within_one_unit_for_each_site(pairs):
     total = Table([Offer({"x": x, "y": y}) for x, y in pairs]).sum("main", Layout(("x", "y")))
     for name, column in zip("xy", zip(*pairs, strict=True), strict=True):
         assert 0 <= total.words[name] - sum(map(Fraction, column)) * 2**128 < len(pairs)
-
-
-@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 2.0**110, -(2**110)])
-def test_a_site_does_not_hold_what_is_not_finite(value):
-    for bad in (Offer({"x": value}), offer(1, w=[0, value])):
-        with pytest.raises(Refusal) as refusal:
-            Table([bad])
-        assert refusal.value.code is Code.NOT_FINITE
 
 
 @given(st.integers(1, 2**250), st.integers(3, 2000), st.sampled_from([16, 32]))
