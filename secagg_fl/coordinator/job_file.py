@@ -19,7 +19,7 @@ _ConfigKeys = create_model("_ConfigKeys", __base__=Settings, **_CONFIG_KEYS)
 
 
 class _JobKeys(CoordinatorSettings, FitSettings):
-    config: _ConfigKeys  # type: ignore[valid-type]
+    config: _ConfigKeys
 
 
 class JobFile(NamedTuple):
