@@ -133,7 +133,7 @@ class Liar:
         return await self.hear(name)
 
     async def hear(self, name):
-        return m.decode(await self.links[name].receive(), *KINDS)
+        return m.decode(await asyncio.wait_for(self.links[name].receive(), 60), *KINDS)
 
     async def assign(self, names=None, kind="train", model_seed=0, terms=None, **changes):
         """Returns the last site's answer."""

@@ -446,7 +446,8 @@ async def test_a_site_enters_no_sum_that_it_cannot_record(trained):
 
 
 @pytest.mark.parametrize("request_", ["task", "terms", "standing"])
-async def test_a_coordinator_that_is_no_longer_trusted(trained, request_):
+async def test_a_coordinator_that_is_no_longer_trusted(trained, request_, caplog):
+    caplog.set_level("INFO", "lied to.a")
     del trained.trust["a"][HUB]
     with pytest.raises(LinkLost) as loss:
         if request_ == "task":
@@ -454,6 +455,8 @@ async def test_a_coordinator_that_is_no_longer_trusted(trained, request_):
         else:
             await trained.ask("a", trained.sum().share() if request_ == "terms" else m.AskStanding())
     assert loss.value.farewell == Farewell.NOT_TRUSTED
+    await trained.serving[0]
+    assert "no longer in trust/" in caplog.text  # it stopped there, and not at its next send
 
 
 async def test_a_site_that_poses_as_the_coordinator(liar):
