@@ -137,6 +137,7 @@ class Coordinator:
             if done:
                 display.note(f"Resuming: going on from the saved weights of round {done}.")
             rounds = Rounds(settings, plain_config, model, state, display.warn, display.phase)
+            stack.callback(rounds.close)
             roster = self._new_roster(state.run)
             chooser = Chooser(roster, settings.min_workers, display.note)
             await self._run(Job(settings, model, state, folder, chooser, rounds, display, on_round), roster)

@@ -11,6 +11,7 @@ from secagg_fl.coordinator.crowd import form_crowd
 from secagg_fl.coordinator.remote import Absences, RemoteSite, gather
 from secagg_fl.coordinator.secure_sum import Opened, Outcome, SumFailed, Summer, require_enough
 from secagg_fl.coordinator.settings import FitSettings
+from secagg_fl.coordinator.upload import Spools
 from secagg_fl.protocol import encoding
 from secagg_fl.protocol.refusal import Code
 from secagg_fl.protocol.tally import Total
@@ -61,6 +62,10 @@ class Rounds:
         self._last_score_layout: Layout | None = None
         self._phases: dict[str, float] = {}
         self._min_workers = 0
+        self._spools = Spools()
+
+    def close(self) -> None:
+        self._spools.close()
 
     async def run(self, number: int, sites: list[RemoteSite], min_workers: int, absent: Absences) -> Record:
         """Raises SumFailed with the model unchanged. `absent` gains every site that drops out."""
@@ -105,7 +110,13 @@ class Rounds:
         )
         task = m.Task(kind=kind, body=request.encode(), blobs=tuple((b.digest, len(b.data)) for b in blobs))
         summer = Summer(
-            self._state.run, self._sum_numbers, task.digest(), self._min_workers, absent, self._warn
+            self._state.run,
+            self._sum_numbers,
+            task.digest(),
+            self._min_workers,
+            absent,
+            self._warn,
+            self._spools,
         )
         terms = None if guess is None else summer.terms(purpose, sites, guess)
         task = task.model_copy(update={"terms": terms})

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from secagg_fl.coordinator.crowd import form_crowd, threshold_for
 from secagg_fl.coordinator.remote import Absences, RemoteSite, gather
-from secagg_fl.coordinator.upload import receive_upload
+from secagg_fl.coordinator.upload import Spools, receive_upload
 from secagg_fl.protocol.refusal import Code
 from secagg_fl.protocol.steps import Shares
 from secagg_fl.protocol.tally import BelowThreshold, Corrupt, Tally, Total
@@ -52,6 +52,7 @@ class Summer:
     min_workers: int
     absent: Absences
     warn: Callable[[str], None]
+    spools: Spools
 
     def terms(self, purpose: Purpose, crowd: Collection[RemoteSite], layout: Layout) -> Terms:
         members = tuple(site.card for site in crowd)
@@ -150,7 +151,7 @@ class _Attempt:
 
         async def upload(site: RemoteSite) -> m.Uploaded:
             request = m.AskUpload(delivery=deliveries[self._position[site]], confirm=early)
-            return await receive_upload(site, self._position[site], request, tally)
+            return await receive_upload(site, self._position[site], request, tally, self._summer.spools)
 
         uploaded = await self._step(upload)
         if early and len(uploaded) < len(deliveries):

@@ -1,18 +1,53 @@
 """What training did to a tensor: trained minus received, worked out a stretch at a time."""
 
 import math
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from secagg_fl.model.state import Flat, is_integer, widen
+from secagg_fl.protocol.offer import Change
 
-STRETCH = 32_768  # values that are worked on while they are in the CPU's cache
-_ROUNDING_ALLOWANCE = 1 + 2.0**-22  # the bound is found in float32, and must hold for float64
+_FLOAT32 = np.dtype(np.float32)
+_SMALL = 8_192
+STRETCH = 65_536  # values that are worked on while they are in the CPU's cache
+_ROUNDING_ALLOWANCE = 1 + 2.0**-22  # a bound is found with rounding, and must hold without
 
 
-class Difference:
+def changes_between(trained: Mapping[str, Flat], received: Mapping[str, Flat]) -> dict[str, Change]:
+    """Empty tensors are left out."""
+    small = [
+        name for name, values in trained.items() if 0 < len(values) <= _SMALL and values.dtype == _FLOAT32
+    ]
+    changes: dict[str, Change] = {}
+    if small:  # numpy's cost for each call outweighs their arithmetic, so they are worked out together
+        joined = np.concatenate([trained[name] for name in small], dtype=np.float64)
+        edges = [0, *accumulate(len(trained[name]) for name in small)]
+        with np.errstate(all="ignore"):
+            joined -= np.concatenate([received[name] for name in small])
+            bounds = np.maximum.reduceat(np.abs(joined), edges[:-1]).tolist()
+        for name, (start, stop), largest in zip(small, pairwise(edges), bounds, strict=True):
+            if math.isfinite(largest):
+                changes[name] = _Held(joined[start:stop], largest * _ROUNDING_ALLOWANCE)
+    return {
+        name: changes.get(name) or _Difference(values, received[name])
+        for name, values in trained.items()
+        if len(values)
+    }
+
+
+class _Held:
+    def __init__(self, values: NDArray[np.float64], largest: float) -> None:
+        self._values, self.size, self.largest = values, len(values), largest
+
+    def write(self, start: int, out: NDArray[np.float64]) -> None:
+        out[:] = self._values[start : start + len(out)]
+
+
+class _Difference:
     def __init__(self, trained: Flat, received: Flat) -> None:
         self.size = len(trained)
         self._trained, self._received = trained, received

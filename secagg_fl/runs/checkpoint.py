@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from secagg_fl.errors import SetupError
 from secagg_fl.model.state import Flat, flatten
 from secagg_fl.protocol.terms import sha256
 from secagg_fl.runs.state import Record, RunState, line_of
+from secagg_fl.runs.weights import write_arrays
 from secagg_fl.tasks.joint_model import blob_of
 
 FORMAT = 1
@@ -62,12 +61,10 @@ def header_of(state: RunState, digests: Mapping[str, bytes]) -> dict[str, Any]:
     return header | {"digest": _digest(header, digests)}
 
 
-def write(
-    path: Path, header: dict[str, Any], weights: Mapping[str, torch.Tensor], history: bytearray
-) -> None:
+def write(path: Path, header: dict[str, Any], weights: Mapping[str, Flat], history: bytearray) -> None:
     tensors = {_WEIGHTS + name: tensor for name, tensor in weights.items()}
-    tensors[_HISTORY] = torch.from_numpy(np.frombuffer(history, np.uint8))
-    save_file(tensors, path, {_HEADER: json.dumps(header)})
+    tensors[_HISTORY] = np.frombuffer(history, np.uint8)
+    write_arrays(path, tensors, {_HEADER: json.dumps(header)})
 
 
 def read(path: Path) -> Saved:

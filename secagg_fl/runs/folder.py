@@ -4,21 +4,20 @@ import json
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from secagg_fl.errors import JobError, SetupError
 from secagg_fl.files import replacing
-from secagg_fl.model.state import unflatten
 from secagg_fl.runs import checkpoint
 from secagg_fl.runs.job import differences
 from secagg_fl.runs.state import RunState, line_of
+from secagg_fl.runs.weights import shaped, write_arrays
 from secagg_fl.tasks.joint_model import JointModel
 from secagg_fl.text import os_reason
 
@@ -76,7 +75,8 @@ class RunFolder:
             if not state.history or not self._checkpoint.exists():
                 self._write_checkpoint(state, model)
             if state.history:
-                self._write_model(model)
+                with self._replacing(self.model_file) as partial:
+                    write_arrays(partial, shaped(model))
                 with self._replacing(self._metrics) as partial:
                     partial.write_bytes(b"".join(map(line_of, state.history)))
                 self._write_header(checkpoint.header_of(state, model.digests()))
@@ -85,10 +85,14 @@ class RunFolder:
     def save(self, state: RunState, model: JointModel) -> None:
         """Saves the newest round, and adds the time that this took to its record."""
         began, record = time.perf_counter(), state.history[-1]
-        with self._writing(record["round"] - 1):
-            header = self._write_checkpoint(state, model)
+        with self._writing(record["round"]), ExitStack() as in_place:
+            with self._writing(record["round"] - 1), ThreadPoolExecutor(1) as beside:
+                # The copy is written while the checkpoint waits for the disk, and renamed after it.
+                partial = in_place.enter_context(self._replacing(self.model_file))
+                copied = beside.submit(write_arrays, partial, shaped(model))
+                header = self._write_checkpoint(state, model)
+            copied.result()
         with self._writing(record["round"]):
-            self._write_model(model)
             record["phases"]["save"] = round(time.perf_counter() - began, 6)
             record["seconds"] = round(record["seconds"] + record["phases"]["save"], 6)
             with self._metrics.open("ab") as file:
@@ -133,12 +137,8 @@ class RunFolder:
     def _write_checkpoint(self, state: RunState, model: JointModel) -> dict[str, Any]:
         header = checkpoint.header_of(state, model.digests())
         with self._replacing(self._checkpoint, durable=True) as partial:
-            checkpoint.write(partial, header, _weights(model), self._history.compressed(state.history))
+            checkpoint.write(partial, header, shaped(model), self._history.compressed(state.history))
         return header
-
-    def _write_model(self, model: JointModel) -> None:
-        with self._replacing(self.model_file) as partial:
-            save_file(_weights(model), partial)
 
     def _write_header(self, header: dict[str, Any]) -> None:
         with self._replacing(self._header) as partial:
@@ -165,7 +165,3 @@ class RunFolder:
                 f"cannot write to {self.path}: {reason}.{kept} "
                 "Free some disk space, or mend that, and run again."
             ) from None
-
-
-def _weights(model: JointModel) -> dict[str, torch.Tensor]:
-    return {spec.name: unflatten(model.values[spec.name], spec) for spec in model.blueprint.state}

@@ -9,7 +9,8 @@ from torch import nn
 
 from secagg_fl.data.datasets import Splits
 from secagg_fl.learning.task import Task
-from secagg_fl.model.state import Flat, TensorSpec
+from secagg_fl.model.state import Flat
+from secagg_fl.model.views import StateViews
 from secagg_fl.protocol import exact
 from secagg_fl.protocol.refusal import Code, Refusal
 from secagg_fl.protocol.tally import Total
@@ -25,7 +26,7 @@ class Assignment:
     task: Task
     splits: Splits
     model: nn.Module  # holds the received weights
-    specs: tuple[TensorSpec, ...]
+    state: StateViews
     received: Mapping[str, Flat]
     own_code: Callable[..., Any] | None  # the site's trainer or scorer, if the job names one
     log: logging.Logger

@@ -4,13 +4,12 @@ import time
 from typing import Any
 
 from secagg_fl.learning import batches, local
-from secagg_fl.learning.changes import Difference
+from secagg_fl.learning.changes import changes_between
 from secagg_fl.learning.server import add_mean
 from secagg_fl.learning.task import derive_seed
-from secagg_fl.model.state import flatten, spec_of
 from secagg_fl.protocol import exact
 from secagg_fl.protocol.encoding import Sizes
-from secagg_fl.protocol.offer import Offer, Weighted
+from secagg_fl.protocol.offer import Change, Offer, Weighted
 from secagg_fl.protocol.refusal import Code, Refusal
 from secagg_fl.protocol.tally import Total
 from secagg_fl.tasks.assignment import EXAMPLES, Assignment, metric_fields, own_metrics, read_metrics, show
@@ -37,7 +36,7 @@ def perform(work: Assignment) -> Offer:
         seen = examples  # how often the site's own loop went through them is not known
     seconds = max(time.perf_counter() - began, 1e-9)
     fields = {_WEIGHT: examples, EXAMPLES: examples, **metric_fields(prefix, metrics, work.log)}
-    update = Weighted(examples, _differences(work, examples))
+    update = Weighted(examples, _finite_changes(work, examples))
     work.log.info(
         "round %d: trained on %d examples in %.2f s (%.0f examples/s)%s",
         *(task.round, seen, seconds, seen / seconds, show(metrics)),
@@ -45,21 +44,13 @@ def perform(work: Assignment) -> Offer:
     return Offer(fields, {_GROUP: update}, rounding_seed=task.seed)
 
 
-def _differences(work: Assignment, weight: float) -> dict[str, Difference]:
-    trained, differences = work.model.state_dict(keep_vars=True), {}
-    for spec in work.specs:
-        if spec.name not in trained or spec_of(spec.name, trained[spec.name]) != spec:
-            raise ValueError(
-                f"training changed the name, type or shape of {spec.name}; change only its values"
-            )
-        if spec.size:
-            change = differences[spec.name] = Difference(
-                flatten(trained[spec.name]), work.received[spec.name]
-            )
-            if not exact.is_finite(weight * change.largest):
-                fix = "Look for NaN or infinity in the data, or lower the learning rate."
-                raise Refusal(Code.NOT_FINITE, detail=f"The update of {spec.name} is not finite. {fix}")
-    return differences
+def _finite_changes(work: Assignment, weight: float) -> dict[str, Change]:
+    changes = changes_between(work.state.read(), work.received)
+    for name, change in changes.items():
+        if not exact.is_finite(weight * change.largest):
+            fix = "Look for NaN or infinity in the data, or lower the learning rate."
+            raise Refusal(Code.NOT_FINITE, detail=f"The update of {name} is not finite. {fix}")
+    return changes
 
 
 def sizes(model: JointModel) -> Sizes:

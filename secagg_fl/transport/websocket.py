@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import threading
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from websockets.asyncio.connection import Connection
 from websockets.exceptions import ConnectionClosed
@@ -30,10 +31,27 @@ def options(max_message_bytes: int, open_timeout: float) -> dict[str, Any]:
     }
 
 
-class Listening(Connection):
-    """Notes that bytes arrived, even if they do not make a whole message yet."""
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.buffer = memoryview(bytearray(1 << 19))
+
+
+_scratch = _Scratch()  # links can share it, since websockets copies out of it at once
+
+
+class Listening(Connection, asyncio.BufferedProtocol):
+    """Notes that bytes arrived, even if they do not make a whole message yet.
+
+    Given a buffer, asyncio decrypts straight into it, and does not allocate and join each TLS record.
+    """
 
     heard = False
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _scratch.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(cast(bytes, _scratch.buffer[:nbytes]))
 
     def data_received(self, data: bytes) -> None:
         self.heard = True

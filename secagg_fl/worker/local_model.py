@@ -9,6 +9,7 @@ from torch import nn
 
 from secagg_fl.model import graph, state
 from secagg_fl.model.state import Flat, TensorSpec
+from secagg_fl.model.views import StateViews
 from secagg_fl.protocol.refusal import Code, Refusal
 from secagg_fl.tasks.joint_model import Blueprint
 from secagg_fl.text import listed
@@ -21,6 +22,7 @@ class LocalModel:
     def __init__(self, module: nn.Module, blueprint: Blueprint, device: torch.device) -> None:
         self._blueprint, self._device = blueprint, device
         self._module = module.to(device)
+        self.state = StateViews(module, blueprint.state)
         self._trainable = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
         # Whatever a task leaves behind must not reach the next, or a resumed run would differ.
         sent = {*module.state_dict(), *(spec.name for spec in blueprint.constants)}
@@ -61,7 +63,7 @@ class LocalModel:
         module, blueprint = self._module, self._blueprint
         if self._device.type != "cpu":
             module.to(self._device)  # a trainer may have moved it
-        state.assign(module.state_dict(keep_vars=True), blueprint.state, tensors)
+        self.state.write(tensors)
         state.assign(
             {s.name: module.get_buffer(s.name) for s in blueprint.constants}, blueprint.constants, tensors
         )

@@ -76,7 +76,7 @@ class Performer:
             request.round, config, site.name, site.resources.device, seed, site.work_folder, cancelled
         )
         seed_everything(task)
-        work = Assignment(request, task, splits, config.model, blueprint.state, received, own_code, site.log)
+        work = Assignment(request, task, splits, config.model, model.state, received, own_code, site.log)
         try:
             offer = _KINDS[kind](work)
         except Misfit as error:

@@ -35,7 +35,7 @@ class Reception:
     async def handle(self, link: Link) -> bool:
         site, peer = self._site, link.peer.name
         try:
-            if not site.obeys(link.peer):
+            if site.rules_for(link.peer) is None:
                 link.close(Farewell.NOT_TRUSTED)
                 self._turn_away(peer, "NOT_THE_COORDINATOR", f"`coordinator` is {site.coordinator}")
                 return False

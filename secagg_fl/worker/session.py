@@ -8,7 +8,7 @@ from functools import partial
 from secagg_fl.model import torch_thread
 from secagg_fl.protocol.offer import Offer
 from secagg_fl.protocol.refusal import Code, Refusal
-from secagg_fl.protocol.site import Channel
+from secagg_fl.protocol.site import Channel, Rules
 from secagg_fl.protocol.steps import Shares
 from secagg_fl.protocol.terms import VERSION, Terms
 from secagg_fl.transport import messages as m
@@ -63,8 +63,7 @@ class Session:
                 if survivors_by_name != self._senders:
                     self._record_sum("survivors", survivors_by_name)
                 return m.Revealed(shares=shares)
-        self._check_coordinator()
-        rules = self._site.rules()
+        rules = self._check_coordinator()
         return m.Standing(trusts=tuple(rules.sites.items()), min_workers=rules.min_workers)
 
     async def _do_task(self, task: m.Task) -> m.Ready:
@@ -115,10 +114,10 @@ class Session:
             raise Refusal(Code.FAILED) from None
 
     def _share(self, terms: Terms) -> Shares:
-        self._check_coordinator()  # training can take a day
+        rules = self._check_coordinator()  # training can take a day
         if len(terms.members) > self._site.policy.max_members:
             raise Refusal(Code.OVER_LIMIT, "max_members")
-        shares = self._channel.share(terms, self._site.rules())
+        shares = self._channel.share(terms, rules)
         self._terms = terms
         return shares
 
@@ -147,10 +146,13 @@ class Session:
         terms = self._open_terms()
         self._record(event, number=terms.number, purpose=terms.purpose, sites=sites)
 
-    def _check_coordinator(self) -> None:
-        if not self._site.obeys(self._link.peer):
+    def _check_coordinator(self) -> Rules:
+        """Returns the site's rules, as they are now."""
+        rules = self._site.rules_for(self._link.peer)
+        if rules is None:
             self._link.close(Farewell.NOT_TRUSTED)
             raise LinkLost(reason="its certificate is no longer in trust/")
+        return rules
 
     def _refuse(self, refusal: Refusal) -> m.Refused:
         if refusal.code is not Code.NO_TEST_SPLIT:

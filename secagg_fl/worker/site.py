@@ -33,11 +33,16 @@ class Site:
     def name(self) -> str:
         return self.identity.member.name
 
-    def obeys(self, member: Member) -> bool:
-        return self._trusted().get(self.coordinator) == member
-
     def rules(self) -> Rules:
-        sites = {name: member.key for name, member in self._trusted().items() if name != self.coordinator}
+        return self._rules(self._trusted())
+
+    def rules_for(self, asker: Member) -> Rules | None:
+        """None unless the asker is this site's coordinator."""
+        trusted = self._trusted()
+        return self._rules(trusted) if trusted.get(self.coordinator) == asker else None
+
+    def _rules(self, trusted: Mapping[str, Member]) -> Rules:
+        sites = {name: member.key for name, member in trusted.items() if name != self.coordinator}
         wanted = self.policy.min_workers
         return Rules(sites, max(len(sites), FEWEST_SITES) if wanted == "all" else wanted)
 

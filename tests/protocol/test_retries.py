@@ -7,6 +7,7 @@ import pytest
 
 from secagg_fl.coordinator.remote import RemoteSite
 from secagg_fl.coordinator.secure_sum import SumFailed, Summer
+from secagg_fl.coordinator.upload import Spools
 from secagg_fl.protocol.terms import Layout
 from secagg_fl.transport import messages as m
 from tests.protocol.liar import MAIN
@@ -31,7 +32,7 @@ async def run_sum(liar, faults, layout):
         crowds.append(len(crowd))
         return layout
 
-    summer = Summer(b"r" * 16, itertools.count(2), liar.task.digest(), 3, absent, print)
+    summer = Summer(b"r" * 16, itertools.count(2), liar.task.digest(), 3, absent, print, Spools())
     try:
         return (await summer.sum("main", sites, layout_for)).total, crowds, absent
     except SumFailed:
