@@ -125,7 +125,7 @@ class Coordinator:
         self._check_sites(settings)
         check_trainable(config)
         model = await torch_thread.run(partial(JointModel, config))
-        identity = describe_job(settings.dataset, settings.seed, config, model.blueprint, bits=settings.bits)
+        identity = describe_job(settings.dataset, settings.seed, config, model, bits=settings.bits)
         with ExitStack() as stack:
             folder = stack.enter_context(RunFolder(Path(settings.out))) if settings.out else None
             state = folder.resume(identity, model) if folder else RunState(identity)

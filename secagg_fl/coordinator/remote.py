@@ -10,7 +10,7 @@ from secagg_fl.protocol.tally import Malformed
 from secagg_fl.text import printable
 from secagg_fl.transport import messages as m
 from secagg_fl.transport.blobs import Blob, lacking, send_blobs
-from secagg_fl.transport.link import STEP_SECONDS, Farewell, Link, LinkLost
+from secagg_fl.transport.link import STALLED, Farewell, Link, LinkLost
 
 M = TypeVar("M", bound=m.Message)
 T = TypeVar("T")
@@ -62,7 +62,8 @@ class RemoteSite:
         self.bytes_down += sum(len(blobs[position].data) for position in following)
         self._holds = frozenset(blob.digest for blob in blobs)
         with self.checking(f"it did not finish within the `timeout` of {timeout:g} s"):
-            return await self.receive(m.Ready, timeout)
+            async with asyncio.timeout(timeout):
+                return self._read(await self.link.receive(), m.Ready)
 
     async def ask(self, request: bytes, expected: type[M]) -> M:
         with self.checking():
@@ -73,9 +74,10 @@ class RemoteSite:
         self.bytes_down += len(data)
         await self.link.send_promptly(data)
 
-    async def receive(self, expected: type[M], seconds: float = STEP_SECONDS) -> M:
-        async with asyncio.timeout(seconds):
-            data = await self.link.receive()
+    async def receive(self, expected: type[M]) -> M:
+        return self._read(await self.link.receive_promptly(), expected)
+
+    def _read(self, data: bytes, expected: type[M]) -> M:
         self.bytes_up += len(data)
         reply = m.decode(data, expected, m.Refused)
         if isinstance(reply, expected):
@@ -84,7 +86,7 @@ class RemoteSite:
         raise Absence.of(reply)
 
     @contextmanager
-    def checking(self, too_late: str = f"it stalled for {STEP_SECONDS:g} s") -> Iterator[None]:
+    def checking(self, too_late: str = STALLED) -> Iterator[None]:
         """Turns every fault into an Absence. Hanging up is also what cancels the site's work."""
         try:
             yield

@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -160,7 +162,8 @@ class Rounds:
         if total.layout.size < _BRIEF_STEP_VALUES:
             train.apply(total, self._model)
         else:
-            await asyncio.to_thread(train.apply, total, self._model)
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+                await asyncio.to_thread(train.apply, total, self._model, threads.map)
 
     async def _score(self, number: int, sites: list[RemoteSite]) -> dict[str, Any]:
         """A round stands without its scores, so a failure here is only a warning."""

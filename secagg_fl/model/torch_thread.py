@@ -1,6 +1,6 @@
 """The one thread of a process that seeds, trains and traces.
 
-Torch's generator is global and tracing patches nn.Module, so such work must take turns; a cancelled
+Torch's generator is global, so such work must take turns; a cancelled
 trainer keeps its turn until it returns. The thread is a daemon, which a ThreadPoolExecutor's cannot
 be, so that a trainer that never returns cannot keep the process from stopping.
 """
@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+_queue: SimpleQueue[tuple[Callable[[], Any], Future[Any], asyncio.Future[Any]]] = SimpleQueue()
+_running: set[asyncio.Future[Any]] = set()
 _started = threading.Lock()
 
 
@@ -22,8 +23,13 @@ def run(work: Callable[[], T]) -> "asyncio.Future[T]":
     if _started.acquire(blocking=False):
         threading.Thread(target=_serve, name="secagg-fl torch", daemon=True).start()
     result: Future[T] = Future()
-    _queue.put((work, result))
-    return asyncio.wrap_future(result)
+    awaited = asyncio.wrap_future(result)
+    _queue.put((work, result, awaited))
+    return awaited
+
+
+def is_held_by_abandoned_work() -> bool:
+    return any(awaited.cancelled() for awaited in tuple(_running))
 
 
 def _serve() -> None:
@@ -31,8 +37,9 @@ def _serve() -> None:
         _do(*_queue.get())  # in a call of its own, so that nothing stays referenced while idle
 
 
-def _do(work: Callable[[], Any], result: Future[Any]) -> None:
+def _do(work: Callable[[], Any], result: Future[Any], awaited: asyncio.Future[Any]) -> None:
     if result.set_running_or_notify_cancel():
+        _running.add(awaited)
         try:
             value = work()
         except Exception as error:
@@ -43,3 +50,4 @@ def _do(work: Callable[[], Any], result: Future[Any]) -> None:
             result.set_exception(failure)
         else:
             result.set_result(value)
+        _running.discard(awaited)

@@ -1,6 +1,7 @@
 """Shamir's t-of-n sharing of 32-byte secrets. The member at position i holds the value at x = i + 1."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from math import prod
 from operator import mul
 
@@ -13,19 +14,19 @@ Randomness = Callable[[int], bytes]
 
 
 def split(secret: bytes, threshold: int, members: int, randomness: Randomness) -> list[bytes]:
+    """Shares f(x) = secret + c1 * C(x, 1) + c2 * C(x, 2) + ..., with t - 1 random coefficients.
+
+    That is as random a polynomial as one in powers of x, and its values take only running sums.
+    """
     noise = randomness(_DRAW_BYTES * (threshold - 1))
-    coefficients = [
+    highest_first = [
         int.from_bytes(noise[start : start + _DRAW_BYTES]) % PRIME
         for start in range(0, len(noise), _DRAW_BYTES)
     ]
-    coefficients.append(int.from_bytes(secret))
-    shares = []
-    for x in range(1, members + 1):
-        value = 0
-        for coefficient in coefficients:  # x is small, so one reduction at the end is cheapest
-            value = value * x + coefficient
-        shares.append((value % PRIME).to_bytes(SHARE_BYTES))
-    return shares
+    values = [0] * (members + 1)  # at x = 0, 1, 2, ...
+    for coefficient in (*highest_first, int.from_bytes(secret)):
+        values = list(accumulate(values[:-1], initial=coefficient))
+    return [(value % PRIME).to_bytes(SHARE_BYTES) for value in values[1:]]
 
 
 def lagrange_weights(positions: Sequence[int]) -> list[int]:

@@ -8,22 +8,22 @@ import torch
 
 from secagg_fl.model.config import ModelConfig, config_from, settings_of
 from secagg_fl.protocol.terms import pack, sha256
-from secagg_fl.tasks.joint_model import Blueprint
+from secagg_fl.tasks.joint_model import JointModel
 from secagg_fl.version import __version__
 
 _METHOD_DEFAULTS = {"bits": 32}
 
 
 def describe_job(
-    dataset: str, seed: int, config: ModelConfig, blueprint: Blueprint, **methods: Any
+    dataset: str, seed: int, config: ModelConfig, model: JointModel, **methods: Any
 ) -> dict[str, Any]:
     return {
         "dataset": dataset,
         "seed": seed,
         "config": settings_of(config),
         "methods": {name: value for name, value in methods.items() if value != _METHOD_DEFAULTS[name]},
-        "tensors": sha256(pack(blueprint.state)).hex(),
-        "graph": blueprint.graph and sha256(blueprint.graph).hex(),
+        "tensors": sha256(pack(model.blueprint.state)).hex(),
+        "graph": (digest := model.graph_digest()) and digest.hex(),
         "traced_by": f"secagg-fl {__version__}, torch {torch.__version__.partition('+')[0]}",
     }
 
@@ -39,7 +39,7 @@ def differences(saved: dict[str, Any], asked: dict[str, Any]) -> list[str]:
         found.append("the `model` has another architecture: its tensors' names, shapes or types differ")
     # An upgrade may trace the same code to another graph, and must not lock a run.
     elif saved["graph"] != asked["graph"] and saved["traced_by"] == asked["traced_by"]:
-        found.append("the `model` has another architecture: its layers or its forward pass differ")
+        found.append("the `model` has another architecture: its layers, constants or forward pass differ")
     return found
 
 

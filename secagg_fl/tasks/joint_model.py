@@ -12,6 +12,7 @@ from secagg_fl.model.config import ModelConfig
 from secagg_fl.model.graph import describe
 from secagg_fl.model.state import STORAGE, Flat, TensorSpec
 from secagg_fl.protocol.refusal import Code, Refusal
+from secagg_fl.protocol.terms import sha256
 from secagg_fl.tasks.request import Packed
 from secagg_fl.transport.blobs import Blob, Raw
 
@@ -64,6 +65,11 @@ class JointModel:
 
     def digests(self) -> dict[str, bytes]:
         return {name: blob.digest for name, blob in self._state_blobs.items()}
+
+    def graph_digest(self) -> bytes | None:
+        """It covers the constants too: with other values in them, the saved weights are another model's."""
+        graph = self.blueprint.graph
+        return graph and sha256(b"".join([graph, *(blob.digest for blob in self._constant_blobs)]))
 
     def blobs(self) -> list[Blob]:
         return [self._blueprint_blob, *self._state_blobs.values(), *self._constant_blobs]

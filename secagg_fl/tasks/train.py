@@ -1,6 +1,7 @@
 """The train task: a site offers its weighted change to every tensor, and the coordinator adds the mean."""
 
 import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from secagg_fl.learning import batches, local
@@ -61,12 +62,16 @@ def is_plausible(total: Total) -> bool:
     return total[_WEIGHT] > 0
 
 
-def apply(total: Total, model: JointModel) -> None:
-    """The coordinator's step."""
+def apply(total: Total, model: JointModel, each: Callable[..., Iterable[None]] = map) -> None:
+    """The coordinator's step. `each` may spread the tensors over threads."""
     moved = total.tensors(_GROUP)
-    for name, (summed, unit) in moved.items():
+
+    def step(name: str) -> None:
+        summed, unit = moved[name]
         add_mean(name, model.values[name], summed, unit / total[_WEIGHT])
-    model.changed(moved)
+        model.changed([name])  # hashed while it is still in the CPU's cache
+
+    list(each(step, moved))
 
 
 def read(total: Total) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Tensors and model descriptions as blobs: raw bytes, named by their SHA-256, streamed in blocks."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from secagg_fl.transport.link import Link
 from secagg_fl.transport.messages import Task, Unreadable
 
 BLOCK_BYTES = 1 << 18
+_BLOCKS_A_TURN = 4
 
 Raw = NDArray[np.uint8]
 
@@ -34,9 +35,14 @@ def lacking(blobs: Sequence[Blob], held: frozenset[bytes]) -> tuple[int, ...]:
 
 
 async def send_blobs(link: Link, blobs: Sequence[Blob]) -> None:
-    for block in _blocks(blobs):
+    await send_blocks(link, _blocks(blobs))
+
+
+async def send_blocks(link: Link, blocks: Iterable[bytes | memoryview]) -> None:
+    for count, block in enumerate(blocks, 1):
         await link.send_promptly(block)
-        await asyncio.sleep(0)  # a send that finds room never yields, and other links want their turn
+        if count % _BLOCKS_A_TURN == 0:
+            await asyncio.sleep(0)  # a send that finds room never yields, and heartbeats must go on
 
 
 def _blocks(blobs: Sequence[Blob]) -> Iterator[bytes | memoryview]:

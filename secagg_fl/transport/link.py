@@ -9,6 +9,7 @@ from typing import Any
 from secagg_fl.transport.identity import Member
 
 STEP_SECONDS = 300.0  # the most that one message, or one step of a sum, may take
+STALLED = f"it stalled for {STEP_SECONDS:g} s"
 
 
 class Farewell(IntEnum):
@@ -72,6 +73,7 @@ class Link(ABC):
         await asyncio.wait([other, self.lost], return_when=asyncio.FIRST_COMPLETED)
 
     async def receive_promptly(self) -> bytes:
+        """Like `send_promptly`, it raises TimeoutError or LinkLost after STEP_SECONDS."""
         async with asyncio.timeout(STEP_SECONDS):
             return await self.receive()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import threading
 from contextlib import suppress
 from typing import Any, cast
@@ -10,7 +11,7 @@ from websockets.asyncio.connection import Connection
 from websockets.exceptions import ConnectionClosed
 
 from secagg_fl.transport.identity import Member
-from secagg_fl.transport.link import Farewell, Link, LinkHandler, LinkLost
+from secagg_fl.transport.link import STALLED, STEP_SECONDS, Farewell, Link, LinkHandler, LinkLost
 
 HEARTBEAT_SECONDS = 1.0  # often enough for any firewall that forgets idle links
 _CLOSE_SECONDS = 1.0
@@ -69,6 +70,7 @@ class WebSocketLink(Link):
         self.place = place
         self._connection = connection
         self._farewell = Farewell.LEAVING
+        self._patience = math.inf
         self._lost: asyncio.Future[LinkLost] = asyncio.get_running_loop().create_future()
 
     @property
@@ -88,6 +90,22 @@ class WebSocketLink(Link):
             return await self._connection.recv(decode=False)
         except ConnectionClosed:
             raise self._loss() from None
+
+    # A timer for each message would cost more than the message, so the watchdog keeps these deadlines.
+
+    async def send_promptly(self, data: bytes | memoryview) -> None:
+        self._patience = STEP_SECONDS
+        try:
+            await self.send(data)
+        finally:
+            self._patience = math.inf
+
+    async def receive_promptly(self) -> bytes:
+        self._patience = STEP_SECONDS
+        try:
+            return await self.receive()
+        finally:
+            self._patience = math.inf
 
     def close(self, farewell: Farewell = Farewell.LEAVING) -> None:
         if not self._lost.done():
@@ -124,13 +142,15 @@ class WebSocketLink(Link):
 
     async def _watch(self, ping_timeout: float) -> None:
         silence = 0.0
-        while silence < ping_timeout:
+        while silence < ping_timeout and self._patience > 0:
             # Counting beats, not the clock, keeps a stall in this process from being blamed on the peer.
             await asyncio.sleep(HEARTBEAT_SECONDS)
             silence = 0.0 if self._connection.heard else silence + HEARTBEAT_SECONDS
             self._connection.heard = False
+            self._patience -= HEARTBEAT_SECONDS
         if not self._lost.done():
-            self._lost.set_result(LinkLost(reason=f"nothing came from it for {ping_timeout:g} s"))
+            silent = f"nothing came from it for {ping_timeout:g} s"
+            self._lost.set_result(LinkLost(reason=silent if self._patience > 0 else STALLED))
         self._connection.transport.abort()
 
     async def _notice_close(self) -> None:

@@ -12,7 +12,7 @@ from secagg_fl.protocol.site import Channel, Rules
 from secagg_fl.protocol.steps import Shares
 from secagg_fl.protocol.terms import VERSION, Terms
 from secagg_fl.transport import messages as m
-from secagg_fl.transport.blobs import BlobStore, Raw
+from secagg_fl.transport.blobs import BlobStore, Raw, send_blocks
 from secagg_fl.transport.link import Farewell, Link, LinkLost
 from secagg_fl.version import __version__
 from secagg_fl.worker.performer import Performer
@@ -20,6 +20,7 @@ from secagg_fl.worker.site import Site
 
 _REQUESTS = (m.Task, m.AskShares, m.AskUpload, m.AskConfirm, m.AskUnmask, m.AskStanding)
 _WIDEST_VALUE_BYTES = 8
+_STUCK_SECONDS = 10.0
 
 
 class Session:
@@ -96,10 +97,12 @@ class Session:
         work = torch_thread.run(
             partial(self._performer.perform, task.kind, task.body, blobs, cancelled.is_set)
         )
+        warning = asyncio.get_running_loop().call_later(_STUCK_SECONDS, self._warn_if_stuck)
         try:
             # The coordinator ends the link when its `timeout` passes.
             await self._link.unless_lost(work)
         finally:
+            warning.cancel()
             if work.cancel():
                 cancelled.set()
                 self._site.log.info("cancelled the %s task", task.kind)
@@ -112,6 +115,13 @@ class Session:
         except Exception as error:
             self._site.log.error("the %s task failed", task.kind, exc_info=error)
             raise Refusal(Code.FAILED) from None
+
+    def _warn_if_stuck(self) -> None:
+        if torch_thread.is_held_by_abandoned_work():
+            self._site.log.warning(
+                "this task waits for a cancelled one that has not returned. A trainer or scorer should "
+                "check task.cancelled(); restart this worker if it never returns"
+            )
 
     def _share(self, terms: Terms) -> Shares:
         rules = self._check_coordinator()  # training can take a day
@@ -133,9 +143,7 @@ class Session:
             raise
         if upload.layout.size:
             await self._link.send_promptly(m.Uploading().encode())
-            for block in upload.blocks():
-                await self._link.send_promptly(block.view("u1").data)
-                await asyncio.sleep(0)  # a send that finds room never yields, and the heartbeat must go on
+            await send_blocks(self._link, (block.view("u1").data for block in upload.blocks()))
         return m.Uploaded(exact_part=upload.exact_part(), tags=tags)
 
     def _open_terms(self) -> Terms:

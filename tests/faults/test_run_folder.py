@@ -130,7 +130,7 @@ def other_activation():
         (job, {"bits": 16}, "`bits` was 32 and is now 16"),
         (lambda: job(epochs=2), {}, "`config.epochs` was 1 and is now 2"),
         (lambda: job(width=17), {}, "names, shapes or types differ"),
-        (other_activation, {}, "its layers or its forward pass differ"),
+        (other_activation, {}, "its layers, constants or forward pass differ"),
     ],
 )
 async def test_another_job_is_refused_by_what_differs(sites, out, config, settings, named):
@@ -142,6 +142,18 @@ async def test_another_job_is_refused_by_what_differs(sites, out, config, settin
 
     assert named in str(refusal.value)
     assert contents(out) == before
+
+
+async def test_other_values_in_a_constant_make_another_job(sites, out):
+    def with_constant(value):
+        config = job()
+        config.model.register_buffer("gain", torch.full((2,), value), persistent=False)
+        return config
+
+    await sites.fit(with_constant(1.0), out=out)
+    await sites.fit(with_constant(1.0), rounds=2, out=out)
+    with pytest.raises(fl.SetupError, match="constants"):
+        await sites.fit(with_constant(2.0), rounds=3, out=out)
 
 
 async def test_a_job_that_never_finished_a_round_may_be_corrected_in_place(sites, out):

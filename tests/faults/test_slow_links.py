@@ -9,7 +9,8 @@ import torch
 
 import secagg_fl as fl
 from secagg_fl.transport import network as links
-from secagg_fl.transport.messages import MAX_MESSAGE_BYTES
+from secagg_fl.transport.messages import MAX_MESSAGE_BYTES, AskConfirm
+from secagg_fl.worker.session import Session
 from tests.faults.processes import until
 from tests.faults.relayed import assert_plain_mean, full_batch, network, sites_by_round
 from tests.federation import rows
@@ -52,6 +53,25 @@ async def test_a_line_on_which_one_block_outlasts_the_ping_timeout_is_kept(eithe
     assert sorted(greeted) == list("abcd")
     assert sites_by_round(result.history) == ["abcd"]
     assert_plain_mean(model, result)
+
+
+async def test_a_site_that_beats_but_never_answers_a_step_is_not_waited_for(federation, monkeypatch):
+    answer = Session._answer
+
+    async def answer_unless_d(session, request):
+        if session._site.name == "d" and isinstance(request, AskConfirm):
+            monkeypatch.undo()
+            raise await asyncio.shield(session._link.lost)
+        return await answer(session, request)
+
+    await federation.start({name: rows(9) for name in "abcd"})
+    monkeypatch.setattr(Session, "_answer", answer_unless_d)
+    monkeypatch.setattr("secagg_fl.transport.websocket.STEP_SECONDS", 3)
+
+    result = await federation.fit(full_batch(network()))
+
+    assert sites_by_round(result.history) == ["abcd"]  # its upload was whole, so the others unmask it
+    assert 2 <= result.history[0]["phases"]["sum"] < 200
 
 
 @pytest.mark.parametrize("beats", [10, 0.5], ids=["stays up", "comes back"])

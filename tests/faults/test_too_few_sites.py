@@ -232,6 +232,18 @@ async def test_the_timeout_drops_a_straggler_cancels_its_training_and_has_it_bac
     assert_plain_mean(config.model, result)
 
 
+async def test_a_site_says_when_a_cancelled_trainer_holds_up_the_next_task(relayed, logs, monkeypatch):
+    monkeypatch.setattr("secagg_fl.worker.session._STUCK_SECONDS", 0.2)
+    release = threading.Event()
+    await relayed.start("abc", trainers={"t": lambda *_: release.wait(60) and None})
+    fitting = asyncio.create_task(relayed.fit(full_batch(network(), trainer="t"), timeout=1))
+    try:
+        await until(lambda: "waits for a cancelled one that has not returned" in logs.of())
+    finally:
+        release.set()
+    assert sites_by_round((await fitting).history) == ["abc"]
+
+
 async def test_cancelling_fit_cancels_the_training_and_frees_the_sites_and_the_folder(either_way, tmp_path):
     began, ended = threading.Event(), threading.Event()
 

@@ -70,7 +70,7 @@ def test_a_wrong_share_is_found_and_worked_around(liar, owner):
     assert (summed(total, "w").tolist(), table.tally.wrong_shares) == ([6], [liar])
 
 
-@pytest.mark.parametrize(("liars", "leaving"), [({0, 1}, {}), ({0}, {4: "unmask"})])
+@pytest.mark.parametrize(("liars", "leaving"), [({0, 3}, {}), ({0}, {4: "unmask"})])
 def test_wrong_shares_with_none_to_spare_name_the_secret(liars, leaving):
     with pytest.raises(Corrupt, match="secret of site002"):
         five_sites().both(meddle=at(liars, on("shares", flip(33 * 8 * 2 + 99))), leaving=leaving)

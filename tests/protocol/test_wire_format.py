@@ -69,9 +69,9 @@ def test_one_seeded_sum_with_a_leaver():
         digests.setdefault(type(sent).__name__, hashlib.sha256()).update(data)
     assert {kind: digest.hexdigest()[:32] for kind, digest in digests.items()} == {
         "Card": "6c0561124aa157437dbd623270ba1f97",
-        "Shared": "11a61d284b9054434e14621d44853379",
+        "Shared": "ea5be48b9a2a3810c9c614e772f4b4d9",
         "Uploaded": "e50c0fc5e03f5832eee48e65dc98c70e",
         "Confirmed": "3a15b9826ecfed05d0342a9069aa3f7e",
-        "Revealed": "201fa73f2af629d522a4d93e1395cf02",
+        "Revealed": "b4bbe73b26f7c70681f7cc427cf9114b",
         "bytes": "d5b5b949dc429bac6a4b7266bba8115c",
     }
