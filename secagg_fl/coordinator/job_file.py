@@ -31,14 +31,13 @@ class JobFile(NamedTuple):
 
 def read_job(path: Path) -> JobFile:
     values, folder = read_toml(path), path.parent
+    values.setdefault("out", f"runs/{path.stem}")
     for key in ("workers", "out"):
         if isinstance(values.get(key), str) and values[key]:
             values[key] = str(folder / Path(values[key]).expanduser())
     with blaming(path):
         _refuse_loose_optimizer_args(values.get("config"))
         keys = _JobKeys.checked(values)
-        if keys.out is None:
-            raise SetupError('`out` is missing: add a folder for the results, such as out = "runs/first"')
         config = config_from(torch.nn.Module(), values["config"], "config.")
         config.model = _build_model(values["config"].get("model"), folder, keys.seed)
         check_trainable(config)

@@ -115,7 +115,6 @@ def test_worker_toml(root, key, value, part):
         ("config.lr", "0.1", "optimizer_args = { lr"),
         ("dataset", None, "missing"),
         ("dataset", '""', "empty"),
-        ("out", None, "missing"),
         ("out", "3", "text in quotes"),
         ("out", '"runs\\new"', "single"),
         ("rounds", '"3"', "whole number"),
@@ -213,3 +212,9 @@ def test_a_real_process_prints_only_the_message(root, start):
     program = start(*SECAGG_FL, "worker", root / "a/worker.toml")
     assert program.finish() == 2
     assert re.fullmatch(r"error: .*gone\.npz does not exist.*\n", program.output)
+
+
+def test_a_job_without_out_is_saved_under_its_files_name(root):
+    (root / "hub/trial.toml").write_text(with_key(JOB, "out", None))
+    assert cli("run", root / "hub/trial.toml").exit_code == 1  # no site dials in
+    assert (root / "hub/runs/trial/checkpoint.safetensors").is_file()
