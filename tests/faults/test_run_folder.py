@@ -306,9 +306,11 @@ async def test_a_full_disk_gives_a_clear_error_and_keeps_the_last_round(sites, s
 
 async def test_a_full_disk_for_uploads_says_where_to_make_room(sites, out, small_disk, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(small_disk))
+    await sites.fit(job(16_000), out=out)
+    fill(small_disk, 400_000)
 
     with pytest.raises(fl.JobError, match=r"temporary file: No space left.*TMPDIR"):
-        await sites.fit(job(16_000), rounds=2, out=out, on_round=lambda _: fill(small_disk, 400_000))
+        await sites.fit(job(16_000), rounds=2, out=out)
 
     (small_disk / "filler").unlink()
     await sites.fit(job(16_000), rounds=2, out=out)
