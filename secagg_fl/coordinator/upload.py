@@ -3,7 +3,7 @@
 import io
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import IO
 
 from secagg_fl.coordinator.remote import Absence, RemoteSite
@@ -56,7 +56,8 @@ async def receive_upload(
         return uploaded
     await site.ask(request.encode(), m.Uploading)
     try:
-        with spools.borrow(sum(tally.block_bytes)) as spool:
+        # Where one missing upload ends the sum, as it does among three sites, none is ever taken back.
+        with spools.borrow(sum(tally.block_bytes)) if tally.can_spare_a_sender else nullcontext() as spool:
             return await _receive_vector(site, position, tally, spool)
     except OSError as error:
         raise JobError(
@@ -65,21 +66,26 @@ async def receive_upload(
         ) from None
 
 
-async def _receive_vector(site: RemoteSite, position: int, tally: Tally, spool: IO[bytes]) -> m.Uploaded:
+async def _receive_vector(
+    site: RemoteSite, position: int, tally: Tally, spool: IO[bytes] | None
+) -> m.Uploaded:
     added = 0
     try:
         with site.checking():
             for number in range(len(tally.block_bytes)):
                 block = await site.link.receive_promptly()
                 tally.add_block(number, block)
-                spool.write(block)
+                if spool:
+                    spool.write(block)
                 site.bytes_up += len(block)
                 added += 1
+                del block  # or every link would hold one while it waits for the next
             uploaded = await site.receive(m.Uploaded)
             tally.finish_upload(position, uploaded.exact_part)
         return uploaded
     except Absence:
-        spool.seek(0)
-        for number in range(added):
-            tally.remove_block(number, spool.read(tally.block_bytes[number]))
+        if spool:
+            spool.seek(0)
+            for number in range(added):
+                tally.remove_block(number, spool.read(tally.block_bytes[number]))
         raise

@@ -89,6 +89,10 @@ class Tally:
         columns = _columns([self._shares[site].envelopes for site in senders], ENVELOPE_BYTES)
         return {site: Delivery(senders, mask_keys, columns[site]) for site in senders}
 
+    @property
+    def can_spare_a_sender(self) -> bool:
+        return len(self._senders) > self.terms.threshold
+
     def add_block(self, number: int, data: bytes) -> None:
         _check_length(data, self.block_bytes[number])
         self._blocks[number] += np.frombuffer(data, self._vector.dtype)

@@ -304,9 +304,10 @@ async def test_a_full_disk_gives_a_clear_error_and_keeps_the_last_round(sites, s
     await assert_same_as_unbroken(sites, out, 3, 2000)
 
 
-async def test_a_full_disk_for_uploads_says_where_to_make_room(sites, out, small_disk, monkeypatch):
+async def test_a_full_disk_for_uploads_says_where_to_make_room(federation, out, small_disk, monkeypatch):
+    sites = await federation.start({site: train_rows(site) for site in "abcd"})
     monkeypatch.setattr(tempfile, "tempdir", str(small_disk))
-    await sites.fit(job(16_000), out=out)
+    await sites.fit(job(16_000), out=out, min_workers="all")  # with none to spare, no spool
     fill(small_disk, 400_000)
 
     with pytest.raises(fl.JobError, match=r"temporary file: No space left.*TMPDIR"):
@@ -319,7 +320,8 @@ async def test_a_full_disk_for_uploads_says_where_to_make_room(sites, out, small
 
 
 @pytest.mark.parametrize(("width", "message"), [(8_000, "Round 1 is safe"), (16_000, "temporary file")])
-async def test_a_quota_is_like_a_full_disk(sites, out, width, message):
+async def test_a_quota_is_like_a_full_disk(federation, out, width, message):
+    sites = await federation.start({site: train_rows(site) for site in "abcd"})
     resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
 
