@@ -1,6 +1,6 @@
 """Kills, freezes, cuts and delays real processes, and checks every round against the plain mean.
 
-python -m tests.faults.chaos --rounds 1000 --faults 250 --seed 1 FOLDER
+python -m tests.faults.chaos --rounds 1000 --faults 220 --seed 1 FOLDER
 """
 
 import argparse
