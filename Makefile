@@ -15,7 +15,7 @@ help:
 	@echo "make demo       train across four worker processes on this machine"
 	@echo "make test       run the linters, and the tests that are not marked slow"
 	@echo "make test-slow  run the tests that are marked slow"
-	@echo "make test-newest-torch  run the tests of models on the newest torch that can be installed"
+	@echo "make test-newest-torch  run the tests and the census of models on the newest torch that can be installed"
 	@echo "make lint       run only the linters"
 	@echo "make bench      run the benchmarks"
 	@echo "make mutate     remove each check of the protocol in turn, and expect a test to fail"
@@ -47,20 +47,23 @@ test-slow: .venv/has-slow-tools
 	@$(COMPILE) secagg_fl
 	$(PYTEST) --numprocesses 2 -m slow $(ARGS)
 
-# constraints.txt holds torch back, and a user's pip does not. The tracer and DP-SGD rest on its internals.
+# constraints.txt holds torch back, and a user's pip does not. The tracer, export and DP-SGD rest on its internals.
+# torchvision is built for one release of torch, so the census of models runs here too.
 test-newest-torch:
 	test -e $(NEWEST_VENV)/$(SCRIPTS)/pip || $(PYTHON) -m venv $(NEWEST_VENV)
 	$(NEWEST_VENV)/$(SCRIPTS)/python -m pip install --quiet --no-compile --upgrade torch --editable ".[privacy]" \
+		einops monai peft timm torchvision transformers pytest-benchmark \
 		dp-accounting hypothesis psutil pytest pytest-asyncio pytest-timeout pytest-xdist
 	@$(NEWEST_VENV)/$(SCRIPTS)/python -c 'import torch; print("torch", torch.__version__)'
 	OMP_NUM_THREADS=1 $(NEWEST_VENV)/$(SCRIPTS)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow" \
 		tests/model tests/privacy tests/training tests/coordinator/test_against_plain_pytorch.py \
 		tests/coordinator/test_awkward_state.py tests/coordinator/test_models_as_written.py $(ARGS)
+	OMP_NUM_THREADS=1 $(NEWEST_VENV)/$(SCRIPTS)/python -m pytest benchmarks/test_census.py $(ARGS)
 
 mutate: .venv/has-tools
 	$(BIN)/python -m tests.protocol.mutate $(ARGS)
 
-bench: .venv/has-tools
+bench: .venv/has-slow-tools
 	$(BIN)/pytest benchmarks $(ARGS)
 
 # pip comes last in a new environment, so one that was left half made is made again.

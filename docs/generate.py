@@ -40,8 +40,9 @@ _CHECKED_TYPES = {
     **dict.fromkeys(("AboveZero", "ZeroOrMore"), "float"),
     **dict.fromkeys(("Arguments", "Table", "Record"), "dict[str, Any]"),
     "Name": "str",
+    "Output": "str",
 }
-_NOT_PUBLIC = {"ModelConfig.keeps_state"}
+_NOT_PUBLIC = {"ModelConfig.keeps_state", "ModelConfig.loss_name"}
 
 
 def tables() -> dict[str, dict[str, FieldInfo]]:
@@ -221,6 +222,7 @@ def _attribute(node: ast.AnnAssign, source: str) -> str:
     default = f" = {ast.unparse(node.value)}" if node.value else ""
     if default.startswith(" = field("):
         default = " = {}" if "factory=dict" in default else " = []" if "factory=list" in default else ""
+        default = default or " = None" * ("default=None" in ast.unparse(node))
     comment = re.search(r"  # (?!noqa|type:).*", source.splitlines()[(node.end_lineno or 1) - 1])
     return f"    {name}: {kind}{default}{comment[0] if comment else ''}"
 

@@ -4,16 +4,16 @@ from importlib.util import find_spec
 
 from secagg_fl.errors import SetupError
 
-_MODULES = {"parquet": "pyarrow", "privacy": "opacus", "ray": "ray"}
+_MODULES = {"onnx": "onnxruntime onnxscript", "parquet": "pyarrow", "privacy": "opacus", "ray": "ray"}
 
 
 def has_extra(extra: str) -> bool:
-    return find_spec(_MODULES[extra]) is not None
+    return all(map(find_spec, _MODULES[extra].split()))
 
 
 def require_extra(extra: str, needed_by: str) -> None:
     if not has_extra(extra):
         raise SetupError(
-            f"{needed_by} needs {_MODULES[extra]}, which is not installed. "
+            f"{needed_by} needs {_MODULES[extra].split()[0]}, which is not installed. "
             f'In a clone of secagg-fl, run: pip install ".[{extra}]" (or: pip install {_MODULES[extra]})'
         )

@@ -46,6 +46,14 @@ def resolve(reference: str, base: Path, key: str) -> Callable[..., Any]:
     return found
 
 
+def result_of(reference: str, base: Path, key: str) -> Any:
+    function = resolve(reference, base, key)
+    try:
+        return function()
+    except Exception as error:
+        raise SetupError(f"`{key}`: calling {reference}() raised {describe_error(error)}") from error
+
+
 def describe_error(error: BaseException) -> str:
     """One line for an error in the user's own code, with the last place in that code."""
     installed = ("site-packages", "<frozen", str(Path(__file__).parent), str(Path(traceback.__file__).parent))

@@ -8,8 +8,11 @@ from pathlib import Path
 
 import click
 import torch
-from local import pretrained
+from local import BASE, as_batch, read_tokens
 from made_up import made_up_sentences
+from peft import LoraConfig, get_peft_model
+from torch.utils.data import ConcatDataset
+from transformers import AutoModelForSequenceClassification
 
 import secagg_fl as fl
 from secagg_fl.local import LocalWorkers, make_members, reporting_errors
@@ -24,9 +27,6 @@ threads = 1
 
 [datasets.sentences]
 loader = "local.py:sentences"
-
-[models]
-distilbert = "local.py:distilbert"
 """
 
 
@@ -50,7 +50,7 @@ def read_sentences(path):
     return rows
 
 
-def make_sites(root, rows, classes):
+def make_sites(root, rows, classes, epsilon):
     make_members(root, ["hub", *SITES])
     shuffled = random.Random(0).sample([(text, classes.index(label)) for text, label in rows], len(rows))
     for place, site in enumerate(SITES):
@@ -59,22 +59,34 @@ def make_sites(root, rows, classes):
             with (root / site / f"{split}.csv").open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file).writerows([("text", "label"), *part])
         shutil.copy(HERE / "local.py", root / site)
-        (root / site / "worker.toml").write_text(WORKER_TOML, encoding="utf-8")
+        budget = f"budget = {{ epsilon = {epsilon}, delta = 1e-5 }}\n" if epsilon else ""
+        (root / site / "worker.toml").write_text(WORKER_TOML + budget, encoding="utf-8")
 
 
-async def fit(root, addresses, classes, rounds):
+def pretrained(classes):
+    base = AutoModelForSequenceClassification.from_pretrained(BASE, num_labels=classes)
+    adapters = LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16, target_modules=["q_lin", "v_lin"])
+    return get_peft_model(base, adapters)  # freezes all but the adapters and the head
+
+
+async def fit(root, addresses, classes, rounds, epsilon):
     torch.manual_seed(0)
     config = fl.ModelConfig(
         model=pretrained(len(classes)),
-        site_model="distilbert",
-        site_model_args={"classes": len(classes)},
+        example=as_batch(["A made-up sentence.", "Another."], [0, 1]),
+        loss="model",
         optimizer="AdamW",
         optimizer_args={"lr": 1e-3},
         batch_size=16,
         max_batches=10,
     )
+    keys = {}
+    if epsilon:
+        config.privacy = {"epsilon": epsilon}
+        # A site with a budget gives no scores. Here the test files stand in for public sentences.
+        keys["holdout"] = ConcatDataset(read_tokens(root / site / "test.csv") for site in SITES)
     async with fl.Coordinator(root / "hub", workers=addresses) as coordinator:
-        return await coordinator.fit(config, dataset="sentences", rounds=rounds, out=root / "run")
+        return await coordinator.fit(config, dataset="sentences", rounds=rounds, out=root / "run", **keys)
 
 
 def show_traffic(result):
@@ -86,22 +98,24 @@ def show_traffic(result):
     print("\n| Round | MB down, a site | MB up, a site | Test accuracy |\n|---|---|---|---|")
     for record in result.history:
         down, up = (record["bytes"][way] / len(record["workers"]) / 1e6 for way in ("down", "up"))
-        print(f"| {record['round']} | {down:.2f} | {up:.2f} | {record['test']['accuracy']:.1%} |")
+        scores = record.get("test") or record["holdout"]
+        print(f"| {record['round']} | {down:.2f} | {up:.2f} | {scores['accuracy']:.1%} |")
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path), required=False)
 @click.option("--rounds", default=3, show_default=True)
 @click.option("--out", type=click.Path(path_type=Path), default=HERE / "local")
-def main(file, rounds, out):
+@click.option("--epsilon", type=float, help="Give each site this privacy budget, and spend it.")
+def main(file, rounds, out, epsilon):
     """Fine-tune DistilBERT. FILE is a CSV with the columns text and label; without it, both are made up."""
     with reporting_errors():
         rows = read_sentences(file) if file else made_up_sentences()
         classes = sorted({label for _, label in rows})
         print("Classes:", ", ".join(f"{number} is {name!r}" for number, name in enumerate(classes)))
-        make_sites(out, rows, classes)
+        make_sites(out, rows, classes, epsilon)
         with LocalWorkers(out) as workers:
-            show_traffic(asyncio.run(fit(out, workers.start(SITES), classes, rounds)))
+            show_traffic(asyncio.run(fit(out, workers.start(SITES), classes, rounds, epsilon)))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from secagg_fl.version import __version__
 
 _PATH = click.Path(path_type=Path)
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_MODEL = click.option("--model", metavar="FILE.py:NAME", help="What builds the model, for a `site_model`.")
 _SITE_KEYS, _JOB_KEYS = {"coordinator", "datasets"}, {"rounds", "config"}
 _RESUMES = "stopped: every finished round is saved, and the same command resumes"
 
@@ -196,7 +197,8 @@ async def _validate(file: Path, metric: str | None, as_json: bool) -> None:
 @click.option("--decimal", metavar="MARK", help='"." or ",", where the table does not show which it uses.')
 @click.option("--sheet", metavar="NAME", help="The worksheet, where several hold such a table.")
 @click.option("--encoding", metavar="NAME", help="For text in an unusual encoding, such as cp1250.")
-def _predict(run: Path, file: Path, out: Path | None, **keys: Any) -> None:
+@_MODEL
+def _predict(run: Path, file: Path, out: Path | None, model: str | None, **keys: Any) -> None:
     """Apply a run's model to new rows or images, offline.
 
     RUN is a run's folder, a site's copy of it, or a .safetensors file in either. FILE is a table, an image,
@@ -205,7 +207,21 @@ def _predict(run: Path, file: Path, out: Path | None, **keys: Any) -> None:
     from secagg_fl.cli.predict import run_prediction
 
     keys |= {key: keys[key] and keys[key].split(",") for key in ("columns", "skip_rows", "keep_rows")}
-    run_prediction(run, file, out, {key: value for key, value in keys.items() if value})
+    run_prediction(run, file, out, {key: value for key, value in keys.items() if value}, model)
+
+
+@main.command("export")
+@click.argument("run", type=_PATH)
+@click.argument("file", type=_PATH, metavar="FILE.onnx")
+@_MODEL
+@click.option(
+    "--example", metavar="FILE.py:NAME", help="A function that gives a batch, if the run lacks shapes."
+)
+def _export(run: Path, file: Path, model: str | None, example: str | None) -> None:
+    """Write a run's model as ONNX, checked against onnxruntime."""
+    from secagg_fl.cli.export import export_model
+
+    export_model(run, file, model, example)
 
 
 @main.command("budget")

@@ -3,10 +3,14 @@
 import math
 import re
 import sys
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
+import numpy as np
 import torch
 
 from secagg_fl.cli.output import counted, say, write_rows
@@ -14,30 +18,35 @@ from secagg_fl.data.inputs import Inputs, read_inputs
 from secagg_fl.data.names import column_name
 from secagg_fl.errors import SetupError
 from secagg_fl.files import explaining_os_errors, replacing
-from secagg_fl.model.losses import LOSSES
+from secagg_fl.model.batch import LABEL_KEYS, Binding, InputTypes, Parameters
+from secagg_fl.model.losses import scores_in
+from secagg_fl.references import result_of
 from secagg_fl.runs.portable import Portable, read_portable
-from secagg_fl.training.batches import InputTypes
+from secagg_fl.text import listed
 
 _KEYS = "columns|missing|skip_rows|keep_rows|decimal|sheet|encoding"  # of worker.toml, which here are flags
 _KEY = re.compile(rf'`({_KEYS})`|\b({_KEYS}) = (\[(?:"[^"]*"|[^]"])*\]|"[.,]")')
 _MAX_ROWS, _MAX_VALUES = 256, 2**21  # in one batch
 
 
-def run_prediction(run: Path, file: Path, out: Path | None, keys: Mapping[str, Any]) -> None:
+def run_prediction(
+    run: Path, file: Path, out: Path | None, keys: Mapping[str, Any], model: str | None = None
+) -> None:
     if out is not None:
         _check_out(out, file)
-    portable = read_portable(run)
+    portable = read_portable(run, result_of(model, Path(), "--model") if model else None)
     if "missing" in keys:
         keys = {**keys, "missing": [_by_column(value, portable) for value in keys["missing"]]}
     try:
-        inputs = read_inputs(portable.preprocessing, file, **keys)
+        named = _named_arrays(portable, file)
+        inputs = _by_number(named) if named else read_inputs(portable.preprocessing, file, **keys)
     except SetupError as error:
         raise SetupError(_KEY.sub(_as_flag, str(error))) from None
     for note in inputs.notes:
         say(f"warning: {_KEY.sub(_as_flag, note)}", err=True)
     if not len(inputs):
         raise SetupError(f"{file} holds nothing to predict. Check the path.")
-    rows = _table(portable, inputs, _outputs(portable, inputs, file))
+    rows = _table(portable, inputs, _outputs(portable, inputs, named, file))
     if out is None:
         write_rows(sys.stdout, rows)
         return
@@ -71,21 +80,53 @@ def _check_out(out: Path, file: Path) -> None:
         raise SetupError(f"--out is in {out.parent}, which does not exist. Make that folder first.")
 
 
-def _outputs(portable: Portable, inputs: Inputs, file: Path) -> torch.Tensor:
+def _named_arrays(portable: Portable, file: Path) -> dict[str, torch.Tensor]:
+    """Those of a .npz file that are called like the model's inputs, such as `attention_mask`."""
+    names = set(Parameters.of(portable.model).names) - {"x", *LABEL_KEYS}
+    if file.suffix.lower() != ".npz":
+        return {}
+    # What cannot be read is explained by the reader that follows.
+    with (
+        suppress(OSError, ValueError, TypeError, EOFError, BadZipFile, zlib.error),
+        np.load(file, allow_pickle=False) as archive,
+    ):
+        if names.intersection(archive.files):
+            wanted = [name for name in archive.files if name in names or name == "x"]
+            return {name: torch.from_numpy(archive[name]) for name in wanted}
+    return {}
+
+
+def _by_number(named: Mapping[str, torch.Tensor]) -> Inputs:
+    if len(lengths := {tensor.shape[:1] for tensor in named.values()}) > 1 or () in lengths:
+        raise SetupError(f"the arrays {listed(named)} need one row for each example. Give them one length.")
+    rows = torch.arange(lengths.pop()[0])
+    return Inputs({"row": rows.tolist()}, (), rows.__getitem__)
+
+
+def _outputs(
+    portable: Portable, inputs: Inputs, named: Mapping[str, torch.Tensor], file: Path
+) -> torch.Tensor:
     """A row of values for each input."""
-    values = next(inputs.batches(1)).numel()
-    types = InputTypes(portable.model)  # as in training
+    values = sum(t[0].numel() for t in named.values()) or next(inputs.batches(1)).numel()
+    binding = Binding(keywords=tuple(named))
+    types = InputTypes(portable.model, binding)  # as in training
     outputs = []
     for batch in inputs.batches(max(1, min(_MAX_ROWS, _MAX_VALUES // max(values, 1)))):
+        tensors = [tensor[batch] for tensor in named.values()] or [batch]
         try:
             with torch.no_grad():
-                output = portable.model(*types.cast([batch]))
+                output = binding.call(portable.model, types.cast(tensors))
+                output = scores_in(output) if isinstance(output, Mapping) else output
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
             raise SetupError(
-                f"the model cannot take the examples in {file}, of shape {list(batch.shape[1:])}: {error}. "
-                "Give it data like the sites'."
+                f"the model cannot take the examples in {file}, of shape {list(tensors[0].shape[1:])}: "
+                f"{error}. Give it data like the sites'."
             ) from None
-        if not torch.is_tensor(output) or output.squeeze().ndim > 1 + (len(batch) > 1):
+        if (
+            not torch.is_tensor(output)
+            or output.numel() % len(batch)
+            or output.squeeze().ndim > 1 + (len(batch) > 1)
+        ):
             raise SetupError(
                 "this model's output does not fit in one row of a table. Use fl.load(run) in Python."
             )
@@ -94,7 +135,8 @@ def _outputs(portable: Portable, inputs: Inputs, file: Path) -> torch.Tensor:
 
 
 def _table(portable: Portable, inputs: Inputs, outputs: torch.Tensor) -> Iterator[Sequence[object]]:
-    kind, width = LOSSES[portable.loss].output, outputs.shape[1]
+    kind, width = portable.output or "value", outputs.shape[1]
+    kind = "logit" if kind == "classes" and width == 1 else kind
     values = outputs.softmax(1) if kind == "classes" else outputs.sigmoid() if kind == "logit" else outputs
     has_classes = kind == "classes" or (kind != "value" and width == 1)
     if has_classes and width == 1:

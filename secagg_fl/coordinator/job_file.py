@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from inspect import signature
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from secagg_fl.coordinator.settings import CoordinatorSettings, FitSettings
 from secagg_fl.errors import SetupError
 from secagg_fl.model.builtin import is_builtin
 from secagg_fl.model.config import ModelConfig, config_from
-from secagg_fl.references import describe_error, resolve
+from secagg_fl.references import resolve, result_of
 from secagg_fl.settings import Settings, blaming, read_toml
 from secagg_fl.transport.network import LinkSettings
 
@@ -62,9 +63,11 @@ def read_job(path: Path, *, simulated: bool = False) -> JobFile:
                 "it has a [simulation] table. Use `secagg-fl simulate`, or remove the table to deploy it."
             )
         _refuse_loose_optimizer_args(values.get("config"))
-        if isinstance(values.get("strategy"), str):
-            values["strategy"] = resolve(values["strategy"], folder, "strategy")
+        for key in ("strategy", "holdout_scorer"):
+            if isinstance(values.get(key), str):
+                values[key] = resolve(values[key], folder, key)
         keys = (_SimulatedJobKeys if simulated else _JobKeys).checked(values)
+        values["config"] |= _own_code(values["config"], folder, keys.seed)
         config_from(torch.nn.Module(), values["config"], "config.")  # before the user's model is built
         config = config_for_seed(keys.seed)
         check_job(config, keys)
@@ -88,14 +91,24 @@ def _build_model(reference: object, folder: Path, seed: int) -> object:
         raise SetupError(
             '`config.model` must name the model, such as model = "net.py:Net", "linear", "mlp" or "cnn"'
         )
-    build = resolve(reference, folder, "config.model")
+    resolve(reference, folder, "config.model")  # first, since its file may draw numbers as it loads
     torch.manual_seed(seed)
-    try:
-        model = build()
-    except Exception as error:
-        raise SetupError(f"`config.model`: calling {reference}() raised {describe_error(error)}") from error
+    model = result_of(reference, folder, "config.model")
     if not isinstance(model, torch.nn.Module):
         raise SetupError(
             f"`config.model`: {reference}() gave a {type(model).__name__}, not a torch.nn.Module"
         )
     return model
+
+
+def _own_code(config: dict[str, Any], folder: Path, seed: int) -> dict[str, Any]:
+    """A loss may be named as an object, a function, or a class or function that makes one."""
+    found, loss = dict[str, object](), config.get("loss")
+    torch.manual_seed(seed)  # an example may be random, and a resume must export the same graph
+    if "example" in config:
+        found["example"] = result_of(str(config["example"]), folder, "config.example")
+    if isinstance(loss, str) and (":" in loss or loss.endswith(".py")):
+        found["loss"] = named = resolve(loss, folder, "config.loss")
+        if isinstance(named, type) or not (isinstance(named, torch.nn.Module) or signature(named).parameters):
+            found["loss"] = result_of(loss, folder, "config.loss")
+    return found

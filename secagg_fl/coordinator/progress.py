@@ -1,5 +1,6 @@
 """What the coordinator shows: a line for each round, under a live bar if there is a terminal."""
 
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from secagg_fl.text import by_reason, printable
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_IN_THE_REPORT = (
+_IN_THE_REPORT: tuple[str, ...] = (
     "examples",
     "precision",
     "recall",
@@ -127,6 +128,7 @@ def _metrics(record: Record, monitor: str) -> list[str]:
     for part in ("on_train", "test", "holdout"):
         scores = record.get(part, {})
         left_out = _IN_THE_REPORT if "loss" in scores else ("examples",)
+        left_out += tuple(n for n in scores if "dice" in scores and re.fullmatch(r"(dice|iou)_\d+|iou", n))
         named |= {
             f"{part} {n}": v for n, v in scores.items() if n not in left_out or monitor == f"{part}.{n}"
         }

@@ -1,7 +1,7 @@
 """The keys of job.toml: the addresses, which Coordinator takes, and the rest, which `fit` takes."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypedDict
 
@@ -72,6 +72,7 @@ class FitSettings(FederationSettings, DataOptions, StrategySettings, Stopping):
     score_every: Whole = 1
     score_train: bool = False
     holdout: Annotated[Any, BeforeValidator(_path)] = None  # a path, or a Dataset
+    holdout_scorer: Callable[..., Any] | None = None
     keep_every: Positive | None = None
 
     @property
@@ -103,6 +104,8 @@ class FitSettings(FederationSettings, DataOptions, StrategySettings, Stopping):
             raise ValueError("`keep_every` needs a folder to keep the models in. Set `out`")
         if isinstance(self.holdout, str) and not Path(self.holdout).exists():
             raise ValueError(f"`holdout` names {self.holdout}, which does not exist. Check the path")
+        if self.holdout_scorer and self.holdout is None:
+            raise ValueError("`holdout_scorer` needs rows to score. Set `holdout`")
         sources = {
             "test": self.score_every,
             "holdout": self.holdout is not None,
@@ -148,6 +151,7 @@ class FitKeys(TypedDict, total=False):
     score_every: int | None
     score_train: bool | None
     holdout: Any
+    holdout_scorer: Callable[..., Any] | None
     monitor: str | None
     maximize: bool | None
     patience: int | None

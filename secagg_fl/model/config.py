@@ -3,17 +3,20 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 from pydantic import AfterValidator, PlainValidator, create_model
 from torch import nn
 
 from secagg_fl.errors import SetupError
 from secagg_fl.model import builtin
-from secagg_fl.model.losses import LOSSES
+from secagg_fl.model.losses import IGNORED_LABEL, LOSSES, OWN, Loss, Output
+from secagg_fl.model.lr_schedule import LrSchedule
+from secagg_fl.model.own_loss import OwnLoss
 from secagg_fl.model.privacy import Privacy
 from secagg_fl.settings import (
     AS_LIST,
@@ -28,9 +31,13 @@ from secagg_fl.settings import (
 )
 
 MAX_NESTING = 32
+_CPU = torch.device("cpu")
+_SWITCHES = ("sigmoid", "include_background", "squared_pred", "jaccard", "batch")
 STATEFUL_KEYS = ("keep_local", "keep_optimizer", "scaffold")  # in this order, they are part of approval ids
 # The built-in loop applies these, and a trainer must do so itself.
-RARE_LOOP_KEYS = ("loss_args", "augment", "proximal_mu")
+RARE_LOOP_KEYS = (
+    *("loss_args", "augment", "proximal_mu", "clip_norm", "accumulate", "precision", "optimizer_groups"),
+)
 LOOP_KEYS = (
     *("optimizer", "optimizer_args", "batch_size", "epochs", "max_batches", "shuffle", "drop_last"),
     *RARE_LOOP_KEYS,
@@ -75,7 +82,7 @@ def _finite(arguments: dict[str, Any]) -> dict[str, Any]:
     for key, value in arguments.items():
         for number in value if isinstance(value, list) else [value]:
             if isinstance(number, int | float) and not (
-                math.isfinite(number) and (number >= 0 or key == "eps")
+                math.isfinite(number) and (number >= 0 or key in ("eps", "ignore_index"))
             ):
                 raise ValueError(f"needs a finite number of 0 or more for `{key}`, not {number}")
     return arguments
@@ -101,6 +108,40 @@ def _module(value: Any) -> object:
     return value
 
 
+def _loss(value: Any) -> object:
+    if isinstance(value, type) and issubclass(value, nn.Module):
+        raise ValueError(f"is a class. Give one of its objects, as in {value.__name__}()")
+    if not callable(value) and value not in [*LOSSES]:
+        raise ValueError(f"is an {unknown(f'loss, {value!r:.80}', str(value), LOSSES.keys() - {OWN})}")
+    return value
+
+
+def _example(value: Any) -> object:
+    if not isinstance(value, torch.Tensor | np.ndarray | tuple | list | Mapping | None):
+        raise ValueError(f"should be one batch: a tensor, a tuple of tensors or a dict, not {value!r:.80}")
+    return value
+
+
+def _name_or_function(value: Any) -> object:
+    if not (value is None or callable(value) or (isinstance(value, str) and 0 < len(value) <= 200)):
+        raise ValueError(f"should be a name in quotes, not {value!r:.80}")
+    return value
+
+
+def _schedule(value: Any) -> dict[str, Any]:
+    try:
+        table = {"kind": value} if isinstance(value, str) else plain_table(value)
+        return LrSchedule.checked(table).model_dump(exclude_none=True)
+    except SetupError as error:
+        raise ValueError(f"is wrong: {error}") from None
+
+
+def _groups(table: dict[str, Any]) -> dict[str, Any]:
+    if not all(isinstance(arguments, dict) for arguments in table.values()):
+        raise ValueError('should give arguments for each pattern, as in { "*.bias" = { weight_decay = 0 } }')
+    return {pattern: _finite(arguments) for pattern, arguments in table.items()}
+
+
 def _privacy(table: dict[str, Any]) -> dict[str, Any]:
     try:
         return Privacy.checked(table).model_dump(exclude_unset=True, exclude_none=True)
@@ -117,13 +158,14 @@ class ModelConfig:
     """A model with its starting weights, and how each site trains it in a round.
 
     `batch_size=0` is the whole dataset, and `max_batches=0` is no limit. `site_model`, `trainer` and
-    `scorer` name entries in the sites' own settings; `args` is free plain data for those.
+    `scorer` name entries in the sites' own settings; `args` is free plain data for those. In `simulate`,
+    the last two may be functions. `loss` is a name, or a module or function of (output, target).
     """
 
     # Only values that differ from these defaults travel, so a default can never change.
     model: Annotated[Any, PlainValidator(_module)] = field(repr=False)  # an nn.Module, or a built-in layout
     _: dataclasses.KW_ONLY
-    loss: Annotated[str, one_of("loss", LOSSES)] = "cross_entropy"
+    loss: Annotated[str | Callable[..., Any], PlainValidator(_loss)] = "cross_entropy"
     optimizer: Annotated[str, one_of("optimiser", OPTIMIZERS)] = "SGD"
     optimizer_args: Arguments = field(default_factory=dict)
     batch_size: Whole = 64
@@ -131,8 +173,8 @@ class ModelConfig:
     max_batches: Whole = 0
     site_model: Name | None = None
     site_model_args: Table = field(default_factory=dict)
-    trainer: Name | None = None
-    scorer: Name | None = None
+    trainer: Annotated[str | Callable[..., Any] | None, PlainValidator(_name_or_function)] = None
+    scorer: Annotated[str | Callable[..., Any] | None, PlainValidator(_name_or_function)] = None
     args: Table = field(default_factory=dict)
     loss_args: Arguments = field(default_factory=dict)
     shuffle: bool = True
@@ -145,19 +187,21 @@ class ModelConfig:
     keep_optimizer: bool = False
     privacy: Annotated[Table, AfterValidator(_privacy)] | None = None
     class_axis: Literal[1, -1] | None = None
+    example: Annotated[Any, PlainValidator(_example)] = field(default=None, repr=False, compare=False)
+    label_key: Name | None = None
+    output: Output | None = None
+    clip_norm: AboveZero | None = None
+    accumulate: Positive = 1
+    precision: Literal["bf16", "fp16"] | None = None
+    lr_schedule: Annotated[Any, PlainValidator(_schedule)] | None = None
+    optimizer_groups: Annotated[Table, AfterValidator(_groups)] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         vars(self).update(_Checked.checked(vars(self)))
+        self._check_loss()
+        self._check_steps()
         if self.site_model_args and self.site_model is None:
             raise SetupError("`site_model_args` is set but `site_model` is not. Set both, or neither.")
-        known = LOSSES[self.loss].arguments
-        for key in self.loss_args.keys() - known:
-            takes = f"it takes {' and '.join(known)}" if known else "it takes none"
-            raise SetupError(f"`loss_args` has {key!r:.80}, which is no argument of {self.loss}; {takes}.")
-        if self.class_axis and LOSSES[self.loss].output == "value":
-            raise SetupError(
-                f"`class_axis` has no meaning with {self.loss}, which has no classes. Remove it."
-            )
         privacy = privacy_of(self)
         for key in STATEFUL_KEYS if privacy and privacy.is_in_the_sum else ():
             if getattr(self, key):
@@ -178,6 +222,55 @@ class ModelConfig:
                 other = "a `trainer`" if self.trainer else self.optimizer
                 raise SetupError(f"`{key}` cannot be used with {other}. Remove one of them.")
 
+    def _check_loss(self) -> None:
+        name, loss = self.loss_name, LOSSES[self.loss_name]
+        if type(ignored := getattr(self.loss, "ignore_index", None)) is int and ignored != IGNORED_LABEL:
+            self.loss_args = {"ignore_index": ignored} | self.loss_args  # for the metrics
+        for key in self.loss_args.keys() - loss.arguments:
+            takes = f"it takes {' and '.join(loss.arguments)}" if loss.arguments else "it takes none"
+            what = "your own loss" if name == OWN else name
+            raise SetupError(f"`loss_args` has {key!r:.80}, which is no argument of {what}; {takes}.")
+        for key, value in self.loss_args.items():
+            if key in _SWITCHES and type(value) is not bool:
+                raise SetupError(f"`loss_args.{key}` should be true or false, not {value!r:.80}.")
+            if key == "ignore_index" and (type(value) is not int or self.loss_args.get("sigmoid")):
+                raise SetupError("`loss_args.ignore_index` takes one class's number, and no `sigmoid`.")
+        if self.class_axis and (self.output or loss.output) == "value":
+            raise SetupError(f"`class_axis` has no meaning with {name}, which has no classes. Remove it.")
+        if not loss.takes_output and self.output not in (
+            None,
+            loss.output,
+            "next_token" * (loss.output == "classes"),
+        ):
+            raise SetupError(f"`output` is {self.output!r}, but {name} takes {loss.output!r}. Remove it.")
+
+    def _check_steps(self) -> None:
+        if self.accumulate > 1 and not self.batch_size:
+            raise SetupError(
+                "`accumulate` has no meaning with `batch_size` = 0, all rows at once. Remove one."
+            )
+        privacy = privacy_of(self)
+        dp_sgd = "`privacy`" if privacy and privacy.unit != "site" else ""
+        lbfgs = "LBFGS" * (self.optimizer == "LBFGS")
+        conflicts = {
+            "`lr_schedule`": self.lr_schedule and "`lr_decay`" * (self.lr_decay != 1),
+            "`optimizer_groups`": self.optimizer_groups and lbfgs,
+            "`clip_norm`": self.clip_norm
+            and (lbfgs or "`noise_among`" * bool(privacy and privacy.sums_gradients)),
+            "`accumulate`": self.accumulate > 1
+            and dp_sgd
+            and f"{dp_sgd}, which fits any `batch_size` in memory",
+            'precision = "fp16"': self.precision == "fp16" and dp_sgd and f'{dp_sgd}, which takes "bf16"',
+            "`loss_args.batch`": self.loss_args.get("batch") and dp_sgd,
+        }
+        for key, other in conflicts.items():
+            if other:
+                raise SetupError(f"{key} cannot be used with {other}. Remove one of them.")
+
+    @property
+    def loss_name(self) -> str:
+        return self.loss if isinstance(self.loss, str) else OWN
+
     @property
     def keeps_state(self) -> bool:
         """Whether a site stores something from one round for the next."""
@@ -186,6 +279,16 @@ class ModelConfig:
 
 def privacy_of(config: ModelConfig) -> Privacy | None:
     return None if config.privacy is None else Privacy.checked(config.privacy, "privacy.")
+
+
+def loss_of(config: ModelConfig, device: torch.device = _CPU) -> Loss:
+    loss = LOSSES[config.loss_name].given(config.loss_args, device, config.class_axis, config.output)
+    return loss._replace(function=OwnLoss(config.loss, device)) if callable(config.loss) else loss
+
+
+def output_of(config: ModelConfig) -> Output | None:
+    """What the loss takes the model's output to be."""
+    return LOSSES[config.loss_name].given(config.loss_args, _CPU, output=config.output).output
 
 
 def default_rate(optimizer: str) -> float:
@@ -209,9 +312,8 @@ def config_from(model: object, settings: Mapping[str, Any], prefix: str = "") ->
 def settings_of(config: ModelConfig) -> dict[str, Any]:
     """The fields that differ from their defaults, so that an older site refuses only what it would ignore."""
     checked = dataclasses.replace(config)  # a field may have been assigned since the last check
-    return {
-        name: value for name, value in vars(checked).items() if name != "model" and value != _FIELDS[name][1]
-    }
+    fields = vars(checked) | {"loss": checked.loss_name, "model": ..., "example": None}
+    return {name: value for name, value in fields.items() if value != _FIELDS[name][1]}
 
 
 def check_optimizer(key: str, known: Mapping[str, Any], name: str, arguments: Mapping[str, Any]) -> None:

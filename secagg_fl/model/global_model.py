@@ -6,14 +6,19 @@ What a strategy broadcasts follows those.
 
 import glob
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from secagg_fl.model import state
-from secagg_fl.model.config import ModelConfig
+from secagg_fl.model.config import ModelConfig, loss_of, output_of
+from secagg_fl.model.example import Example
 from secagg_fl.model.graph import describe
+from secagg_fl.model.graph.schema import version_of
+from secagg_fl.model.losses import LOSSES, Output
+from secagg_fl.model.own_loss import describe_loss
 from secagg_fl.model.sharing import overlapping
 from secagg_fl.model.state import STORAGE, Flat, TensorSpec, matching, trainable
 from secagg_fl.protocol.parameters import sha256
@@ -28,6 +33,11 @@ class ModelSpec(Document):
     graph: bytes | None  # None where the sites build the model themselves
     state: tuple[TensorSpec, ...]
     constants: tuple[TensorSpec, ...]
+    # Release 0.2 lacks these, and so asks for an upgrade where one is set.
+    graph_format: int = 1
+    loss_graph: bytes | None = None  # of the user's own loss
+    loss_tensors: bytes = b""  # as safetensors
+    output: Output | None = None  # where the name of the loss does not say it
 
 
 def read_blobs(specs: Sequence[TensorSpec], blobs: Sequence[Raw]) -> dict[str, Flat]:
@@ -49,12 +59,7 @@ class GlobalModel:
         specs = state.state_specs(config.model)
         if config.site_model:
             state.check_state_dict(config.model)
-        graph, constants = (None, {}) if config.site_model else describe(config.model)
-        self.spec = ModelSpec(
-            graph=graph,
-            state=specs,
-            constants=tuple(state.spec_of(name, tensor) for name, tensor in constants.items()),
-        )
+        self.spec, constants = _described(config, specs)
         self._specs = {spec.name: spec for spec in specs}
         self._module = state.duplicate(config.model)
         tensors = self._module.state_dict()
@@ -108,8 +113,8 @@ class GlobalModel:
 
     def graph_digest(self) -> bytes | None:
         """It covers the constants too: with other values in them, the saved weights are another model's."""
-        graph = self.spec.graph
-        return graph and sha256(b"".join([graph, *(blob.digest for blob in self._constant_blobs)]))
+        graphs = b"".join(filter(None, (self.spec.graph, self.spec.loss_graph, self.spec.loss_tensors)))
+        return sha256(b"".join([graphs, *(blob.digest for blob in self._constant_blobs)])) if graphs else None
 
     def blobs(self, other_state: Mapping[str, Blob] | None = None) -> list[Blob]:
         state_blobs = {**self._state_blobs, **other_state} if other_state else self._state_blobs
@@ -119,6 +124,24 @@ class GlobalModel:
         """A copy of the user's model, with the present weights."""
         state.assign(self._module.state_dict(keep_vars=True), self.spec.state, self.values)
         return self._module
+
+
+def _described(
+    config: ModelConfig, specs: tuple[TensorSpec, ...]
+) -> tuple[ModelSpec, dict[str, torch.Tensor]]:
+    example, more, constants = Example.of(config), dict[str, Any](graph=None), dict[str, torch.Tensor]()
+    if not config.site_model:
+        more["graph"], constants = describe(config.model, example.arguments if example else None)
+        more["graph_format"] = version_of(more["graph"])
+    if callable(config.loss):
+        pair = None
+        if example and example.target is not None:
+            pair = example.output, loss_of(config).as_taken(example.target)
+        more["loss_graph"], more["loss_tensors"] = describe_loss(config.loss, pair)
+    if config.output or output_of(config) != LOSSES[config.loss_name].output:
+        more["output"] = config.output or output_of(config)
+    listed = tuple(state.spec_of(name, tensor) for name, tensor in constants.items())
+    return ModelSpec(state=specs, constants=listed, **more), constants
 
 
 def blob_of(values: Flat) -> Blob:

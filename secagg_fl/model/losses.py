@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from secagg_fl.model import segmentation
+
 IGNORED_LABEL = -100  # torch's default ignore_index
+Output = Literal["classes", "next_token", "logit", "probability", "value"]
+OWN = "own"  # the name under which a user's module or function travels
+_SCORES = ("logits", "out", "output", "scores", "prediction")  # in a dict that a model returns
 
 
 class BadLabels(ValueError):
@@ -19,42 +24,93 @@ class Loss(NamedTuple):
     """A loss function, and what it takes a model's output to be. Metrics and predictions follow from that."""
 
     function: Callable[..., Tensor]
-    output: Literal["classes", "logit", "probability", "value"]
+    output: Output | None  # None if it is not known, so that the loss is the only metric
     arguments: tuple[str, ...] = ()  # those that `loss_args` may set
     class_axis: int | None = None
     class_weights: tuple[float, ...] = ()  # only if they differ
+    is_by_row: bool = False  # a mean over rows, and not over their positions
+    takes_output: bool = False  # as the model gave it, with the labels as they are stored
+    ignored: int = IGNORED_LABEL
+    shifts: bool = False  # each position predicts the next one's label
 
     @property
     def is_binary(self) -> bool:
         return self.output in ("logit", "probability")
 
-    def given(self, arguments: Mapping[str, Any], device: torch.device, axis: int | None = None) -> "Loss":
-        function = partial(_with_arguments, self.function, arguments, device, axis, {})
+    @property
+    def has_sigmoid(self) -> bool:
+        """Whether it has a form for channels that do not exclude each other."""
+        return "sigmoid" in self.arguments
+
+    def given(
+        self,
+        arguments: Mapping[str, Any],
+        device: torch.device,
+        axis: int | None = None,
+        output: Output | None = None,
+    ) -> "Loss":
+        passed = {name: value for name, value in arguments.items() if name != "ignore_index"}
+        if self.function is segmentation.focal and "ignore_index" in arguments:
+            passed["by_position"] = True
+        shifts = output == "next_token"
         return self._replace(
-            function=function if arguments else self.function,
-            class_axis=axis,
+            function=partial(_with_arguments, self.function, passed, device, axis, {})
+            if passed
+            else self.function,
+            output="classes" if shifts else "logit" if passed.get("sigmoid") else output or self.output,
+            class_axis=-1 if shifts else axis or self.class_axis,
             class_weights=unequal_weights(arguments),
+            ignored=arguments.get("ignore_index", IGNORED_LABEL),
+            shifts=shifts,
         )
+
+    def for_scores(self, scores: Tensor) -> "Loss":
+        """One channel can have no softmax."""
+        is_one = scores.ndim < 2 or scores.shape[self.class_axis or 1] == 1
+        if not (self.has_sigmoid and self.output == "classes" and is_one):
+            return self
+        return self._replace(function=partial(self.function, sigmoid=True), output="logit")
+
+    def labels(self, stored: Tensor) -> Tensor:
+        """Those that are predicted, with IGNORED_LABEL for each to skip."""
+        if self.ignored != IGNORED_LABEL:
+            stored = stored if stored.is_floating_point() else stored.long()
+            stored = stored.where(stored != self.ignored, IGNORED_LABEL)
+        return stored[:, 1:] if self.shifts else stored
 
     def align(self, output: object, target: Tensor) -> tuple[Tensor, Tensor]:
         """Brings both to the shapes that the function takes. Nothing is broadcast, and no label rounded."""
-        if not isinstance(output, Tensor):
-            raise TypeError(f"the model returned a {type(output).__name__}, and the loss needs one tensor")
+        scores = scores_in(output)
         if self.output == "classes":
-            return _align_classes(output, target, self.class_axis)
-        if output.squeeze().shape != target.squeeze().shape:
-            raise ValueError(f"the output is {list(output.shape)}, but the labels are {list(target.shape)}")
-        shape = output.shape if output.ndim > target.ndim > 2 else target.shape  # a mask's one channel stays
-        return output.reshape(shape), target.reshape(shape)
+            is_soft = target.shape == scores.shape and not self.shifts
+            scores = scores[:, :-1] if self.shifts else scores
+            return _align_classes(scores, target if is_soft else self.labels(target), self.class_axis)
+        if scores.squeeze().shape != target.squeeze().shape:
+            raise ValueError(f"the output is {list(scores.shape)}, but the labels are {list(target.shape)}")
+        if self.is_by_row and not self.takes_output:  # Dice goes by channel
+            scores, target = (
+                t.reshape(scores.shape if scores.ndim > 1 else (-1, 1)) for t in (scores, target)
+            )
+            return scores.movedim(self.class_axis or 1, 1), target.movedim(self.class_axis or 1, 1)
+        shape = scores.shape if scores.ndim > target.ndim > 2 else target.shape  # a mask's one channel stays
+        return scores.reshape(shape), target.reshape(shape)
 
     def of(self, output: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
         """The loss of an aligned batch, in the output's type and on its device."""
-        dtype = target.dtype if self._are_indices(target) else output.dtype
-        return self.function(output, target.to(output.device, dtype), reduction=reduction)
+        target = target.to(output.device, target.dtype if self._are_indices(target) else output.dtype)
+        return self.function(output, target, **({} if self.is_by_row else {"reduction": reduction}))
+
+    def of_output(self, output: object, stored: Tensor) -> Tensor:
+        """For a loss that `takes_output`."""
+        return self.function(output, self.as_taken(stored))
+
+    def as_taken(self, stored: Tensor) -> Tensor:
+        is_whole = not stored.is_floating_point() and self.output in (None, "classes")
+        return stored.long() if is_whole else stored.float()
 
     def check(self, target: Tensor, classes: int) -> None:
         """Torch takes some such labels in silence, and a GPU does not recover from others."""
-        if self.output == "value" or not target.numel():
+        if self.output in ("value", None) or not target.numel():
             return
         if len(self.class_weights) not in (0, classes):
             raise ValueError(f"`weight` has {len(self.class_weights)} values for {classes} classes")
@@ -70,11 +126,13 @@ class Loss(NamedTuple):
         if (wrong := wrong & (target != IGNORED_LABEL)).any():
             raise BadLabels(
                 f"a label is {target[wrong][0].item()}, and the model's outputs are the classes 0 to "
-                f"{highest}. Recode the labels, with {IGNORED_LABEL} for one to skip, or give it more outputs"
+                f"{highest}. Recode the labels, give it more outputs, or skip that one by `ignore_index`"
             )
 
     def denominator(self, target: Tensor) -> tuple[float, int]:
         """What torch divides the summed loss by, and the number of positions, skipped ones included."""
+        if self.is_by_row:
+            return len(target), len(target)
         if not self._are_indices(target):
             positions = target.numel() // (target.shape[1] if self.output == "classes" else 1)
             return positions, positions
@@ -86,7 +144,7 @@ class Loss(NamedTuple):
 
     def hits(self, output: Tensor, target: Tensor) -> Tensor | None:
         """Whether each aligned prediction is right, or None where that has no meaning."""
-        if self.output == "value":
+        if self.output in ("value", None):
             return None
         if self.output == "classes":
             labels = class_labels(target).to(output.device)
@@ -95,6 +153,36 @@ class Loss(NamedTuple):
 
     def _are_indices(self, target: Tensor) -> bool:
         return self.output == "classes" and not target.is_floating_point()
+
+
+def scores_in(output: object) -> Tensor:
+    if isinstance(output, Tensor):
+        return output
+    if not isinstance(output, Mapping):
+        raise TypeError(
+            f"the model returned a {type(output).__name__}, and this loss needs one tensor, or a dict with "
+            "`logits`. A `loss` of your own can take any output"
+        )
+    keys = [key for key, value in output.items() if isinstance(value, Tensor) and value.ndim]
+    if len(found := keys if len(keys) == 1 else [key for key in _SCORES if key in keys][:1]) != 1:
+        raise TypeError(
+            f"the model returned the keys {keys}. Call its scores `logits`, or give your own `loss`"
+        )
+    scores: Tensor = output[found[0]]
+    return scores
+
+
+def loss_in(output: object, _labels: object = None) -> Tensor:
+    """The loss that a model has worked out itself."""
+    if isinstance(output, Mapping):
+        output = output.get("loss")
+    loss = output[0] if isinstance(output, tuple | list) and output else output
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise TypeError(
+            'with loss = "model", the model must return one number, alone, first in a tuple or under the key '
+            "`loss`. A Hugging Face model needs `labels` in its batch for that"
+        )
+    return loss.reshape(())
 
 
 def whole_labels(labels: Tensor) -> Tensor:
@@ -175,8 +263,8 @@ def _align_classes(output: Tensor, target: Tensor, axis: int | None) -> tuple[Te
 
 
 _BY_TORCH_NAME = {
-    "cross_entropy": Loss(functional.cross_entropy, "classes", ("weight", "label_smoothing")),
-    "nll_loss": Loss(functional.nll_loss, "classes", ("weight",)),
+    "cross_entropy": Loss(functional.cross_entropy, "classes", ("weight", "label_smoothing", "ignore_index")),
+    "nll_loss": Loss(functional.nll_loss, "classes", ("weight", "ignore_index")),
     "binary_cross_entropy": Loss(functional.binary_cross_entropy, "probability"),
     "binary_cross_entropy_with_logits": Loss(
         functional.binary_cross_entropy_with_logits, "logit", ("pos_weight",)
@@ -186,4 +274,18 @@ _BY_TORCH_NAME = {
     "smooth_l1_loss": Loss(functional.smooth_l1_loss, "value", ("beta",)),
     "huber_loss": Loss(functional.huber_loss, "value", ("delta",)),
 }
-LOSSES = _BY_TORCH_NAME | {name.removesuffix("_loss"): loss for name, loss in _BY_TORCH_NAME.items()}
+_OF_DICE = (
+    *("sigmoid", "include_background", "squared_pred", "jaccard", "batch", "smooth_nr", "smooth_dr"),
+    "ignore_index",
+)
+LOSSES = {
+    **_BY_TORCH_NAME,
+    **{name.removesuffix("_loss"): loss for name, loss in _BY_TORCH_NAME.items()},
+    "dice": Loss(segmentation.dice, "classes", _OF_DICE, class_axis=1, is_by_row=True),
+    "dice_ce": Loss(
+        segmentation.dice_ce, "classes", (*_OF_DICE, "lambda_dice", "lambda_ce"), class_axis=1, is_by_row=True
+    ),
+    "focal": Loss(segmentation.focal, "classes", ("sigmoid", "gamma", "alpha", "ignore_index")),
+    "model": Loss(loss_in, None, ("ignore_index",), takes_output=True),
+    OWN: Loss(loss_in, None, ("ignore_index",), is_by_row=True, takes_output=True),  # its function is put in
+}

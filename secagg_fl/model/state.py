@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
+from torch.func import functional_call
 
 from secagg_fl.errors import SetupError
 from secagg_fl.model.sharing import first_names
@@ -133,6 +134,27 @@ def duplicate(model: nn.Module) -> nn.Module:
         if name != first:
             parameters[name].data = parameters[first].data  # deepcopy undoes `a.data = b.data`
     return twin
+
+
+def copied_state(model: nn.Module) -> dict[str, Tensor]:
+    return {name: t.detach().clone() for name, t in (*model.named_parameters(), *model.named_buffers())}
+
+
+def run_on(model: nn.Module, state: dict[str, Tensor], args: tuple[Any, ...], kwargs: Any = None) -> Any:
+    """The output with `state` in place of the model's tensors. It gets any that forward assigns.
+
+    Left to tie weights itself, torch swaps a layer that has two names twice, and the copies stay in it.
+    """
+    first = {id(t): name for name, t in (*model.named_buffers(), *model.named_parameters())}
+    placed = {
+        name: state[first[id(tensor)]]
+        for path, layer in model.named_modules()
+        for own in (layer.named_parameters, layer.named_buffers)
+        for name, tensor in own(path, recurse=False, remove_duplicate=False)
+    }
+    output = functional_call(model, placed, args, kwargs, tie_weights=False)
+    state.update({name: placed[name] for name in state})
+    return output
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:

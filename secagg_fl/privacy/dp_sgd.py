@@ -13,15 +13,18 @@ from torch import Tensor, nn
 
 from secagg_fl.data.datasets import Dataset
 from secagg_fl.data.tables.columns import Array
+from secagg_fl.model.batch import Batch, ModelDataMismatch
+from secagg_fl.model.graph.exporting.arguments import map_tensors
 from secagg_fl.model.privacy import Privacy
+from secagg_fl.model.state import copied_state, run_on
 from secagg_fl.privacy.accountant import Steps
 from secagg_fl.privacy.made_up_pass import MadeUpPass
-from secagg_fl.privacy.models import check_private, copied_state, made_up, run_on
+from secagg_fl.privacy.models import check_private, made_up
 from secagg_fl.privacy.people import Computed, People
 from secagg_fl.privacy.per_sample_gradients import PerSampleGradients
 from secagg_fl.privacy.randomness import SecretRandom
 from secagg_fl.text import printable
-from secagg_fl.training.batches import Batch, BatchRunner, ModelDataMismatch
+from secagg_fl.training.batches import BatchRunner
 from secagg_fl.training.task import Cancelled, Task
 
 _ROWS_TRIED_FOR_SHAPES = 100
@@ -42,22 +45,24 @@ class PrivateGradients:
         self._units = self._people.count if self._people else self._rows
         self._random = SecretRandom()
         self._computed, self._first_fault = 0, ""
-        self._runner = BatchRunner(_Blindfolded(model), dataset, task)
+        self._runner, self.steps = BatchRunner(model, dataset, task, _Blindfolded(model)), steps.count
+        self._like, binding = self._made_up_example(), self._runner.binding
         weights = task.config.loss_args.get("weight")
         self._each = PerSampleGradients(
             model,
             self._runner.loss,
             None if weights is None else torch.tensor(weights).float().to(task.device),
+            binding,
+            task.config.precision,
         )
-        self._like = self._made_up_example()
-        check_private(model, self._like[:-1])
+        check_private(model, self._like[:-1], binding)
         expected = steps.sample_rate * self._units  # it sets the chunk's size, so it must be public
         try:
             self._chunk = self._each.chunk_size(self._like, math.ceil(expected + 2 * math.sqrt(expected)))
-            self._plain = MadeUpPass(model, self._like[:-1], may_branch=bool(task.config.site_model))
+            self._plain = MadeUpPass(model, self._like[:-1], binding, may_branch=bool(task.config.site_model))
         except (torch.OutOfMemoryError, MemoryError):
             raise
-        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+        except (RuntimeError, ValueError, TypeError, LookupError, AssertionError) as error:
             shapes = Batch.of(self._like).shapes()
             raise ModelDataMismatch(f"a made-up batch of one example, {shapes}, gave: {error}") from error
         if privacy.is_in_the_sum:
@@ -172,8 +177,9 @@ class _Blindfolded(nn.Module):
         super().__init__()
         self.model, self.training = model, model.training
 
-    def forward(self, *inputs: Tensor) -> object:
-        return run_on(self.model, copied_state(self.model), tuple(made_up(t, 1) for t in inputs))
+    def forward(self, *args: object, **kwargs: object) -> object:
+        arguments = map_tensors((args, kwargs), lambda tensor: made_up(tensor, 1))
+        return run_on(self.model, copied_state(self.model), *arguments)
 
 
 def _forms(example: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:

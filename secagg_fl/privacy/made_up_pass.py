@@ -13,15 +13,19 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from secagg_fl.model.state import overwrite, trainable
-from secagg_fl.privacy.models import NotPrivate, copied_state, run_on
+from secagg_fl.model.batch import Binding
+from secagg_fl.model.state import copied_state, overwrite, run_on, trainable
+from secagg_fl.privacy.models import NotPrivate
 from secagg_fl.text import listed
 
 
 class MadeUpPass:
     """With `may_branch`, as in a site's own code, other inputs may use parameters that these do not."""
 
-    def __init__(self, model: nn.Module, inputs: Sequence[Tensor], may_branch: bool) -> None:
+    def __init__(
+        self, model: nn.Module, inputs: Sequence[Tensor], binding: Binding, may_branch: bool
+    ) -> None:
+        self._binding = binding
         self._model, self._inputs, self._trainable = model, inputs, trainable(model)
         state = copied_state(model)
         leaves = {name: state[name].requires_grad_() for name in self._trainable}
@@ -80,7 +84,9 @@ class MadeUpPass:
             overwrite(self._fixed[name], values)
 
     def _run(self, state: dict[str, Tensor]) -> Any:
-        return run_on(self._model, state, tuple(tensor.clone() for tensor in self._inputs))
+        return run_on(
+            self._model, state, *self._binding.arguments([tensor.clone() for tensor in self._inputs])
+        )
 
 
 class _Arguments(TorchFunctionMode):

@@ -4,11 +4,12 @@ The guarantee does not rest on these checks, which a crafted model could pass: i
 no model ever sees two rows at once or keeps anything.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
+
+from secagg_fl.model.batch import BY_POSITION, Binding
+from secagg_fl.model.losses import scores_in
+from secagg_fl.model.state import copied_state, run_on
 
 _PROBE_ROWS = 3
 
@@ -17,7 +18,9 @@ class NotPrivate(ValueError):
     """Its text says what to use instead, and holds nothing about any data."""
 
 
-def check_private(model: nn.Module, example_inputs: list[Tensor] | None) -> None:
+def check_private(
+    model: nn.Module, example_inputs: list[Tensor] | None, binding: Binding = BY_POSITION
+) -> None:
     """Of `example_inputs`, a batch of any size, only the shapes and types are used."""
     for name, layer in model.named_modules():
         if reason := _objection(layer):
@@ -26,28 +29,7 @@ def check_private(model: nn.Module, example_inputs: list[Tensor] | None) -> None
     if example_inputs is not None:
         device = example_inputs[0].device
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            _probe(model, example_inputs)
-
-
-def copied_state(model: nn.Module) -> dict[str, Tensor]:
-    return {name: t.detach().clone() for name, t in (*model.named_parameters(), *model.named_buffers())}
-
-
-def run_on(model: nn.Module, state: dict[str, Tensor], inputs: tuple[Tensor, ...]) -> Any:
-    """The output with `state` in place of the model's tensors. It gets any that forward assigns.
-
-    Left to tie weights itself, torch swaps a layer that has two names twice, and the copies stay in it.
-    """
-    first = {id(t): name for name, t in (*model.named_buffers(), *model.named_parameters())}
-    placed = {
-        name: state[first[id(tensor)]]
-        for path, layer in model.named_modules()
-        for own in (layer.named_parameters, layer.named_buffers)
-        for name, tensor in own(path, recurse=False, remove_duplicate=False)
-    }
-    output = functional_call(model, placed, inputs, tie_weights=False)
-    state.update({name: placed[name] for name in state})
-    return output
+            _probe(model, example_inputs, binding)
 
 
 def made_up(like: Tensor, rows: int, seed: int = 0) -> Tensor:
@@ -70,10 +52,10 @@ def _objection(layer: nn.Module) -> str | None:
     return None
 
 
-def _probe(model: nn.Module, like: list[Tensor]) -> None:
+def _probe(model: nn.Module, like: list[Tensor], binding: Binding) -> None:
     """Holds one row still and changes the others: its output must stay, and so must the model's state."""
     inputs = [made_up(tensor, _PROBE_ROWS) for tensor in like]
-    if (first := _run(model, inputs)) is None:
+    if (first := _run(model, inputs, binding)) is None:
         return  # training says why the model does not fit
     output, state = first
     drawn = torch.get_rng_state()
@@ -81,7 +63,7 @@ def _probe(model: nn.Module, like: list[Tensor]) -> None:
         changed = [made_up(t, _PROBE_ROWS, 1) if t.is_floating_point() else (t == 0).to(t) for t in inputs]
         for new, old in zip(changed, inputs, strict=True):
             new[held] = old[held]
-        second = _run(model, changed)
+        second = _run(model, changed, binding)
         if second is None or not torch.equal(drawn, torch.get_rng_state()):
             continue  # RReLU draws by value, so its outputs cannot be compared
         other_output, other_state = second
@@ -99,17 +81,17 @@ def _probe(model: nn.Module, like: list[Tensor]) -> None:
                 )
 
 
-def _run(model: nn.Module, inputs: list[Tensor]) -> tuple[Tensor, dict[str, Tensor]] | None:
+def _run(model: nn.Module, inputs: list[Tensor], binding: Binding) -> tuple[Tensor, dict[str, Tensor]] | None:
     device, state = inputs[0].device, copied_state(model)
     (torch.default_generator if device.type == "cpu" else torch).manual_seed(0)  # the same dropout each time
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and not parameter.any():  # zeros would hide what comes before them
             state[name].uniform_(-0.1, 0.1)
     try:
-        output: Any = run_on(model, state, tuple(tensor.clone() for tensor in inputs))
+        output = scores_in(run_on(model, state, *binding.arguments([tensor.clone() for tensor in inputs])))
     except Exception:
         return None
-    return (output, state) if isinstance(output, Tensor) else None
+    return (output, state) if output.ndim else None
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Each example's own gradient, such that no model can let one row change another's.
 
-- An example runs as a batch of one, on copies of all the model's tensors, which are then thrown away.
+- An example runs as a batch of one, on copies of all tensors that the model could write to.
 - Many run at once under `vmap` only if no value can make the forward pass raise. A row that could fail
   its neighbours, or send them down a path that rounds differently, would move more than its own share.
 - That choice, and the size of a chunk, come from made-up inputs and never from the data.
@@ -9,15 +9,18 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.func import grad, vmap
 
-from secagg_fl.model.losses import IGNORED_LABEL, Loss
-from secagg_fl.model.state import trainable
+from secagg_fl.model.batch import BY_POSITION, Binding
+from secagg_fl.model.graph import graph_of, read_only_tensors
+from secagg_fl.model.losses import IGNORED_LABEL, Loss, scores_in
+from secagg_fl.model.state import run_on, trainable
 from secagg_fl.privacy.inspection import Inspection
-from secagg_fl.privacy.models import run_on
+from secagg_fl.training.batches import in_precision
 
 _MAX_VALUES = 1 << 25  # in a chunk's gradients and activations
 _LARGEST_CHUNK, _SMALLEST_CHUNK = 64, 4
@@ -28,19 +31,33 @@ Example = Sequence[Tensor]  # the inputs, then the labels; each with a batch axi
 class PerSampleGradients:
     """Gives each example's gradient, alone or for a chunk of them at once."""
 
-    def __init__(self, model: nn.Module, loss: Loss, class_weights: Tensor | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss,
+        class_weights: Tensor | None,
+        binding: Binding = BY_POSITION,
+        precision: str | None = None,
+    ) -> None:
+        self._binding, self._precision = binding, precision
         self._model, self._loss, self._class_weights = model, loss, class_weights
         self.trainable = trainable(model)
         named = (*model.named_parameters(), *model.named_buffers())
         self._fixed = {name: tensor for name, tensor in named if name not in self.trainable}
+        # Under adapters, copying the frozen weights would take longer than training.
+        self._needs_no_copy = (
+            read_only_tensors(graph) & self._fixed.keys() if (graph := graph_of(model)) else set()
+        )
         self._kernel_format = torch.preserve_format
 
     def chunk_size(self, made_up: Example, wanted: int) -> int:
         """How many examples `together` should take, or 0. Raises if the model cannot take this one."""
         self.alone(made_up)
-        state, inputs = self._copies(self.trainable), tuple(tensor.clone() for tensor in made_up[:-1])
+        state, (*inputs, labels) = self._copies(self.trainable), (tensor.clone() for tensor in made_up)
         with Inspection() as seen:
-            run_on(self._model, state, inputs)
+            output = self._output(state, inputs)
+            if self._loss.takes_output:  # unlike the built-in ones, such a loss may raise on a label
+                self._loss.of_output(output, labels)
         values = seen.values + sum(parameter.numel() for parameter in self.trainable.values())
         size = min(wanted, _LARGEST_CHUNK, _MAX_VALUES // values)
         if seen.may_raise or size < _SMALLEST_CHUNK:
@@ -73,23 +90,32 @@ class PerSampleGradients:
             return list(each(values, *(tensor.unsqueeze(1) for tensor in examples)).values())
 
     def _copies(self, trainable: dict[str, Tensor] | dict[str, nn.Parameter]) -> dict[str, Tensor]:
-        return {name: tensor.clone() for name, tensor in {**trainable, **self._fixed}.items()}
+        return {
+            n: t if n in self._needs_no_copy else t.clone() for n, t in {**trainable, **self._fixed}.items()
+        }
+
+    def _output(self, state: dict[str, Tensor], inputs: Sequence[Tensor]) -> object:
+        forward = partial(run_on, self._model, state, *self._binding.arguments(inputs))
+        return in_precision(forward, self._precision, inputs[0].device)
 
     def _loss_of(self, trainable: dict[str, Tensor], *example: Tensor) -> Tensor:
         """Not a number where the loss function would have raised."""
         *inputs, labels = (tensor.clone() for tensor in example)
-        output = run_on(self._model, self._copies(trainable), tuple(inputs))
-        if self._loss.output == "classes" and isinstance(output, Tensor):
+        given = self._output(self._copies(trainable), inputs)
+        if self._loss.takes_output:
+            return self._loss.of_output(given, labels)
+        kind = self._loss.for_scores(output := scores_in(given))
+        if kind.output == "classes":
             output = torch.atleast_2d(output)  # a bare squeeze() takes the batch axis too
             if labels.shape != output.shape:
                 return self._class_loss(output, labels)
-        output, target = self._loss.align(output, labels)
-        if self._loss.output == "value":
-            return self._loss.of(output, target)
+        output, target = kind.align(output, labels)
+        if kind.output == "value":
+            return kind.of(output, target)
         fits = (target >= 0) & (target <= 1)
-        if self._loss.output == "probability":
+        if kind.output == "probability":
             fits = fits & (output >= 0) & (output <= 1)
-        loss = self._loss.of(output.where(fits, 0.5), target.to(output.dtype).where(fits, 0.5))
+        loss = kind.of(output.where(fits, 0.5), target.to(output.dtype).where(fits, 0.5))
         loss = loss + 0 * output.sum()  # so that the NaN reaches the gradient, and the site's log says so
         return _only_if(fits, loss if self._class_weights is None else loss / self._class_weights.mean())
 

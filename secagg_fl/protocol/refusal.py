@@ -29,8 +29,8 @@ class Code(Enum):
         "classes the numbers from 0 to one less than the model's outputs"
     )
     BAD_METRIC = (
-        "its `scorer` or `trainer` gave a metric that is neither a number nor a tuple (total, count); "
-        "give each class's score a name of its own"
+        "its `scorer` or `trainer` gave a metric that is not a number, a vector or a tuple (total, count); "
+        "its log names it"
     )
     NOT_APPROVED = "it waits for its operator to approve this model: `secagg-fl approve FOLDER {about}`"
     OVER_LIMIT = "the job is over its [policy] limit {about}; shrink the job or raise the limit there"

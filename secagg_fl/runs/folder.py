@@ -68,7 +68,7 @@ class RunFolder:
         elif saved:
             require_same_job(self.path, saved.state.job, job, default_methods)
             state = saved.state
-            state.job = job  # after an upgrade, later resumes compare with this release's graph
+            state.job |= job  # after an upgrade, later resumes compare with this release's graph
             model.load(saved.weights)
             self._recover_save_time(state)
         with self._writing(len(state.history)):

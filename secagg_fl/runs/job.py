@@ -10,8 +10,11 @@ import torch
 from secagg_fl.errors import SetupError
 from secagg_fl.model.config import ModelConfig, config_from, settings_of
 from secagg_fl.model.global_model import GlobalModel
+from secagg_fl.model.losses import OWN
 from secagg_fl.protocol.parameters import pack, sha256
 from secagg_fl.version import __version__
+
+SHAPES = "shapes"  # in a job's record: those of an input and a label, where the sites gave them
 
 
 def describe_job(
@@ -43,6 +46,7 @@ def require_same_job(
     # An upgrade may trace the same code to another graph, and must not lock a run.
     elif saved["graph"] != asked["graph"] and saved["traced_by"] == asked["traced_by"]:
         found.append("the `model` has another architecture: its layers, constants or forward pass differ")
+        found[-1] += ", or else those of `loss` do" * (asked["config"].get("loss") == OWN)
     if found:
         raise SetupError(
             f"{folder} holds another job: {'; '.join(found)}. Choose another `out`, or undo the change."

@@ -1,7 +1,7 @@
 """What makes a saved model usable with no class at hand: its graph, constants, preprocessing and loss."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +12,11 @@ from secagg_fl.data.preprocessing import Preprocessing
 from secagg_fl.errors import SetupError
 from secagg_fl.model import graph, state
 from secagg_fl.model.global_model import ModelSpec
+from secagg_fl.model.losses import LOSSES, Output
 from secagg_fl.model.state import Flat, prefixed
 from secagg_fl.protocol.refusal import Refusal
 from secagg_fl.runs.weights import SIGNS_OF_DAMAGE, read_arrays, read_header, shaped, write_arrays
+from secagg_fl.text import listed
 
 MODEL_FILE = "model.safetensors"
 ARCHITECTURE_FILE = "architecture.safetensors"
@@ -27,7 +29,8 @@ class Portable(NamedTuple):
 
     model: nn.Module
     preprocessing: Preprocessing | None
-    loss: str
+    output: Output | None
+    shape: Sequence[int] | None  # of one input, where it is known
 
 
 def write_architecture(
@@ -36,18 +39,22 @@ def write_architecture(
     constants: Mapping[str, Flat],
     preprocessing: dict[str, Any] | None,
     loss: str,
+    shapes: Sequence[Sequence[int]] | None = None,
 ) -> None:
     arrays = prefixed(_CONSTANTS, shaped(model_spec.constants, constants))
     arrays[_MODEL_SPEC] = np.frombuffer(bytearray(model_spec.encode()), np.uint8)
-    write_arrays(path, arrays, {"format": _FORMAT, "recipe": preprocessing, "loss": loss})
+    write_arrays(path, arrays, {"format": _FORMAT, "recipe": preprocessing, "loss": loss, "shapes": shapes})
 
 
-def load(run: str | os.PathLike[str]) -> nn.Module:
-    """A run's model in eval mode. `run` is its folder, a site's copy, or a file of weights in either."""
-    return read_portable(Path(run)).model
+def load(run: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
+    """A run's model in eval mode. `run` is its folder, a site's copy, or a file of weights in either.
+
+    Given a `model` of your own class, it loads the weights into that. A `site_model` needs one.
+    """
+    return read_portable(Path(run), model).model
 
 
-def read_portable(run: Path) -> Portable:
+def read_portable(run: Path, own: nn.Module | None = None) -> Portable:
     weights_file = run if run.suffix == ".safetensors" else run / MODEL_FILE
     if not weights_file.is_file():
         raise SetupError(
@@ -61,18 +68,13 @@ def read_portable(run: Path) -> Portable:
     try:
         header = read_header(path, _FORMAT)
         model_spec = ModelSpec.received(read_arrays(path, _MODEL_SPEC)[""].tobytes())
-        if model_spec.graph is None:
-            raise SetupError(
-                f"the model in {run} is a `site_model`, which only its own code can build. "
-                f"Build it, and call safetensors.torch.load_model(model, {str(weights_file)!r})."
-            )
-        model = graph.rebuild(model_spec.graph, graph.Limits(2**63, 2**63, 128))
-        state.assign(model.state_dict(keep_vars=True), model_spec.state, read_arrays(weights_file))
-        constants = {spec.name: model.get_buffer(spec.name) for spec in model_spec.constants}
-        state.assign(constants, model_spec.constants, read_arrays(path, _CONSTANTS))
-        return Portable(
-            model.eval(), header["recipe"] and Preprocessing.from_plain(header["recipe"]), header["loss"]
-        )
+        weights = read_arrays(weights_file)
+        model = _rebuilt(run, model_spec, path) if own is None else _matching(own, model_spec, run)
+        state.assign(model.state_dict(keep_vars=True), model_spec.state, weights)
+        model.eval()
+        preprocessing = Preprocessing.from_plain(header["recipe"]) if header["recipe"] else None
+        shape = preprocessing.input_shape if preprocessing else (header.get("shapes") or [None])[0]
+        return Portable(model, preprocessing, model_spec.output or LOSSES[header["loss"]].output, shape)
     except SetupError:
         raise
     except (OSError, Refusal, graph.GraphError, *SIGNS_OF_DAMAGE) as error:
@@ -80,6 +82,30 @@ def read_portable(run: Path) -> Portable:
             f"cannot load {weights_file} with {path} ({error!r:.200}). One is damaged, or of another run. "
             "Run the job again to write both anew."
         ) from None
+
+
+def _rebuilt(run: Path, model_spec: ModelSpec, architecture: Path) -> nn.Module:
+    if model_spec.graph is None:
+        raise SetupError(
+            f"the model in {run} is a `site_model`, which only its own code can build. "
+            'Give that, as in fl.load(run, model=Net()), or as --model "net.py:Net".'
+        )
+    model = graph.rebuild(model_spec.graph, graph.Limits(2**63, 2**63, 128))
+    constants = {spec.name: model.get_buffer(spec.name) for spec in model_spec.constants}
+    state.assign(constants, model_spec.constants, read_arrays(architecture, _CONSTANTS))
+    return model
+
+
+def _matching(model: object, model_spec: ModelSpec, run: Path) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise SetupError(f"`model` should be a torch.nn.Module, such as Net(), not {model!r:.80}")
+    state.check_state_dict(model)
+    if odd := {(s.name, s.shape) for s in state.state_specs(model)} ^ {
+        (s.name, s.shape) for s in model_spec.state
+    }:
+        names = listed(sorted({name for name, _ in odd}))
+        raise SetupError(f"`model` differs from that in {run}, in {names}. Build it as the job did.")
+    return model
 
 
 def read_preprocessing(weights_file: Path) -> Preprocessing | None:

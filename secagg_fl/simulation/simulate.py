@@ -5,6 +5,7 @@ import contextvars
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
@@ -71,6 +72,12 @@ def simulate(
     given = {"dataset": "simulated", "rounds": rounds} | {k: v for k, v in keys.items() if v is not None}
     settings = FitSettings.checked({k: v for k, v in given.items() if k in fit_keys})
     options = SimulationOptions.checked({k: v for k, v in given.items() if k in option_keys})
+    for key in (key for key in ("trainer", "scorer") if callable(getattr(config, key))):
+        listed_code = getattr(options, _TABLES[key]) | {key: getattr(config, key)}
+        options, config = (
+            options.model_copy(update={_TABLES[key]: listed_code}),
+            replace(config, **dict[str, Any]({key: key})),
+        )
     names, data = _partitions(sites)
     simulation = Simulation(names, options, config, settings, Path.cwd())
     return _block_on(simulation.fit(data, on_round, config_for_round, progress))

@@ -56,6 +56,8 @@ def check_strategy(keys: StrategySettings, config: ModelConfig) -> None:
     """Refuses keys that would be ignored, or that would undo each other."""
     if name := keys.server_optimizer:
         check_optimizer("server_optimizer", SERVER_OPTIMIZERS, name, keys.server_optimizer_args)
+    if config.lr_schedule and keys.warmup_lr:
+        raise SetupError("`warmup_lr` cannot be used with `lr_schedule`, which has a `warmup`. Remove one.")
     is_relay = keys.mode == "relay"
     if config.scaffold and is_relay:
         raise SetupError('`scaffold` has no meaning with mode = "relay", which sums no updates. Remove one.')
@@ -90,7 +92,9 @@ def check_strategy(keys: StrategySettings, config: ModelConfig) -> None:
 def pooled_step(config: Mapping[str, Any]) -> Strategy:
     """Where the sites sum gradients, the coordinator takes the step of the round's own optimiser."""
     name = config.get("optimizer", ModelConfig.optimizer)
-    return FedOpt(name, {"lr": default_rate(name), **config.get("optimizer_args", {})})
+    return FedOpt(
+        name, {"lr": default_rate(name), **config.get("optimizer_args", {})}, config.get("optimizer_groups")
+    )
 
 
 def _check_pooled_step(keys: StrategySettings) -> None:

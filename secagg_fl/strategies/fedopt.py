@@ -9,7 +9,7 @@ from secagg_fl.model.config import OPTIMIZERS, UNUSUAL_OPTIMIZERS
 from secagg_fl.model.state import prefixed, under
 from secagg_fl.strategies.aggregate import Aggregate
 from secagg_fl.strategies.base import State, Strategy, Weights
-from secagg_fl.training.loop import optimizer_state, restore_optimizer
+from secagg_fl.training.loop import optimizer_state, parameter_groups, restore_optimizer
 
 _SAVED = "server optimizer/"
 
@@ -17,8 +17,10 @@ _SAVED = "server optimizer/"
 class FedOpt(Strategy):
     """Hands the negated mean update to a torch optimiser as its gradient."""
 
-    def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
-        self._optimizer = SERVER_OPTIMIZERS[name]
+    def __init__(
+        self, name: str, arguments: Mapping[str, Any], groups: Mapping[str, Any] | None = None
+    ) -> None:
+        self._optimizer, self._groups = SERVER_OPTIMIZERS[name], groups or {}
         self._arguments = {"lr": 1.0, **arguments} if name == "SGD" else arguments
 
     def step(self, model: Weights, total: Aggregate, state: State) -> None:
@@ -28,7 +30,7 @@ class FedOpt(Strategy):
         for name, change in total.mean().items():
             parameters[name].grad = change.neg_().to(parameters[name])
         # Made afresh from the saved state each round, so that a resumed run cannot differ.
-        optimizer = self._optimizer(list(parameters.values()), **self._arguments)
+        optimizer = self._optimizer(parameter_groups(parameters, self._groups), **self._arguments)
         restore_optimizer(optimizer, parameters, under(_SAVED, state))
         optimizer.step()
         optimizer.zero_grad()

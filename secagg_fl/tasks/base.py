@@ -37,6 +37,7 @@ class ReceivedModel(NamedTuple):
     views: StateViews  # of the module's tensors as they are now
     weights: Mapping[str, Flat]  # as they were received
     broadcast: Mapping[str, Tensor]
+    loss: nn.Module | None = None  # the job's own
 
 
 @dataclass

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from secagg_fl.privacy.release import Release
 from secagg_fl.protocol.contribution import Contribution
 from secagg_fl.protocol.total import Total
@@ -17,9 +19,9 @@ from secagg_fl.tasks.metrics import (
     own_metrics,
 )
 from secagg_fl.tasks.request import Request
-from secagg_fl.training import loop
 from secagg_fl.training.metrics import read_slots
 from secagg_fl.training.metrics.multi_label import MAX_LABELS
+from secagg_fl.training.scoring import score
 
 REQUIRED_FIELDS = frozenset({EXAMPLES})
 _NOT_BY_LABEL = (
@@ -51,11 +53,12 @@ class Evaluate(TaskHandler):
         dataset = getattr(context.tensors, split)
         context.restore_local_tensors()
         if context.own_code is None:
-            metrics, counts, findings = loop.score(module, dataset, task)
+            metrics, counts, findings = score(module, dataset, task)
             counted = finding_fields(findings, len(dataset))
             counted |= counts.slots() if Release.SCORE_COUNTS in context.allowed else {}
         else:
-            metrics, counted = own_metrics(context.own_code(module, dataset, task), len(dataset)), {}
+            with torch.no_grad():
+                metrics, counted = own_metrics(context.own_code(module, dataset, task), len(dataset)), {}
         fields = {EXAMPLES: len(dataset), **metric_fields("", metrics, context.log), **counted}
         context.log.info(
             "round %d: scored the new model on %d %sexamples%s",

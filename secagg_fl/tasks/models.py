@@ -22,7 +22,7 @@ class Deliver(TaskHandler):
         assert folder is not None
         own = {name: flatten(tensor) for name, tensor in under(LOCAL, context.local_state).items()}
         folder.write_global(
-            model.spec, {**model.weights, **own}, request.preprocessing, context.task.config.loss
+            model.spec, {**model.weights, **own}, request.preprocessing, context.task.config.loss_name
         )
         context.log.info("the global model of round %d is in %s", request.round, folder.path)
         return Answer()

@@ -49,7 +49,8 @@ class DryRun(TaskHandler):
         if task.config.privacy:
             findings = check_private_training(context)
         elif context.own_code is None:
-            rows = next(iter(BatchOrder(len(dataset), task.config, 0, 1)))[:_MAX_ROWS]
+            order = BatchOrder(len(dataset), task.config, 0, 1)
+            rows = order.batches_of(next(iter(order)))[0][:_MAX_ROWS]
             runner = BatchRunner(module, dataset, task)
             result, findings = runner.try_on(runner.fetch(rows)), runner.findings
             result.objective.backward()

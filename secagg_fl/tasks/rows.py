@@ -59,7 +59,7 @@ class CountRows(TaskHandler):
 
 def unreached(rows: int, config: ModelConfig, rounds: int) -> int:
     """At least so many rows are in no batch of the built-in loop. Statistics have no `rounds`."""
-    if config.trainer or config.privacy or not rounds or not 0 < config.batch_size < rows:
+    if config.trainer or config.privacy or not rounds or not 0 < config.batch_size * config.accumulate < rows:
         return 0
     order = BatchOrder(rows, config, 0, 1)
     steps = rounds * len(order.steps)
@@ -67,7 +67,7 @@ def unreached(rows: int, config: ModelConfig, rounds: int) -> int:
         not config.drop_last or (config.shuffle and steps > order.in_an_epoch)
     ):
         return 0
-    return rows - min(steps, order.in_an_epoch) * config.batch_size
+    return rows - min(steps, order.in_an_epoch) * order.step_size
 
 
 def fields_of(

@@ -1,13 +1,16 @@
 """The train task: a site contributes its weighted change to every tensor."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
 
 from secagg_fl.model.config import privacy_of
 from secagg_fl.model.global_model import blob_of
+from secagg_fl.model.lr_schedule import LrSchedule
 from secagg_fl.model.state import matching, prefixed, trainable, under
 from secagg_fl.privacy.dp_sgd import PrivateGradients
 from secagg_fl.privacy.release import Release
@@ -168,7 +171,11 @@ def run_loop(context: TaskContext, task: Task, plot: loop.Plot | None) -> tuple[
     for prefix, update in updates.items():
         update.begin(module, context.model.broadcast, states[prefix])
 
-    _, seen = loop.train(gradients, optimizer, [update.before_step for update in updates.values()])
+    before_step: list[Callable[[], object]] = [update.before_step for update in updates.values()]
+    if config.clip_norm:  # first, so that no method's correction is cut short
+        before_step.insert(0, partial(clip_grad_norm_, list(trainable(module).values()), config.clip_norm))
+    rate_factor = config.lr_schedule and partial(LrSchedule.checked(config.lr_schedule).factor, task.round)
+    _, seen = loop.train(gradients, optimizer, before_step, rate_factor)
 
     groups: Groups = {}
     for prefix, update in updates.items():

@@ -69,7 +69,7 @@ def caveats(words: Mapping[str, int], config: Mapping[str, Any]) -> Iterator[str
         )
     for key, sites in under(_UNREAD, words).items():
         if sites:
-            rates = ", and so no `lr_decay` or `warmup_lr`" * (key == "optimizer_args")
+            rates = ", and so no `lr_decay`, `lr_schedule` or `warmup_lr`" * (key == "optimizer_args")
             yield (
                 f"`{key}` has no effect at one site or more: its `trainer` never reads "
                 f"task.config.{key}{rates}. Apply it there, or remove the key"

@@ -13,11 +13,12 @@ from torch.utils.data import TensorDataset
 
 from secagg_fl.data.datasets import Dataset
 from secagg_fl.data.readers.images import Images
-from secagg_fl.model.losses import Loss, whole_labels
+from secagg_fl.model.losses import IGNORED_LABEL, Loss, whole_labels
 from secagg_fl.training.augmentation import image_size, sides_in
 from secagg_fl.training.task import Cancelled, Task, seed_everything
 
 _AT_ONCE = 2**20  # labels
+_ENOUGH_TOKENS = 8  # fewer can be equal by chance, as where a masked model is left a word
 _means: WeakKeyDictionary[Dataset, tuple[object, float]] = WeakKeyDictionary()  # each, and what it is of
 
 
@@ -37,6 +38,14 @@ class Doubt(Enum):
         "`augment` moved the images but not their labels, which lack the images' height and width. If those "
         "are points, boxes or a mask of another shape, remove `augment`"
     )
+    UNSHIFTED = (
+        "the labels are the input's own tokens, so the model learns, or is scored on, copying them. For a "
+        'language model, set `loss` to "model", or `output` to "next_token"'
+    )
+    UNUSED_KEYS = (
+        "the examples have numbers under a key that the model is not given. If it needs them, as it does an "
+        "`attention_mask`, add that key to `example`. If not, leave it out of the dataset"
+    )
 
     @property
     def field(self) -> str:
@@ -55,6 +64,13 @@ def doubts_about(loss: Loss, output: Tensor, stored: Tensor, aligned: Tensor) ->
             yield Doubt.AXIS
 
 
+def repeats_the_input(loss: Loss, tokens: Tensor, labels: Tensor) -> bool:
+    if loss.output != "classes" or loss.shifts or tokens.shape != labels.shape or tokens.is_floating_point():
+        return False
+    kept = (loss.labels(labels) != IGNORED_LABEL).cpu()
+    return int(kept.sum()) >= _ENOUGH_TOKENS and torch.equal(tokens.cpu()[kept], labels.cpu().long()[kept])
+
+
 def stays_behind(loss: Loss, images: Tensor, labels: Tensor) -> bool:
     """Whether labels that `augment` cannot move look like points, boxes or a mask."""
     values = labels.shape[1:].numel()
@@ -70,23 +86,23 @@ def held_labels(dataset: Dataset) -> Tensor | None:
     return dataset.labels if isinstance(dataset, Images) else None
 
 
-def mean_weight(dataset: Dataset, loss: Loss, classes: int, task: Task) -> float:
+def mean_weight(dataset: Dataset, key: str | int | None, loss: Loss, classes: int, task: Task) -> float:
     """Of a site's class labels: each weighs what its class does, and a skipped one nothing."""
 
     def summed(labels: Tensor) -> float:
         """Each row counts as one, however long it is."""
-        loss.check(labels := whole_labels(labels), classes)
+        loss.check(labels := whole_labels(loss.labels(labels)), classes)
         weight, positions = loss.denominator(labels)
         return weight * len(labels) / max(positions, 1)
 
     def loaded(row: int) -> Tensor:
         if task.cancelled():
             raise Cancelled
-        return torch.as_tensor(dataset[row][-1])[None]
+        return torch.as_tensor(dataset[row][key])[None]
 
     if (held := held_labels(dataset)) is not None:
         return sum(map(summed, held.split(max(1, _AT_ONCE // held[0].numel())))) / len(held)
-    of = (len(dataset), loss.class_weights)
+    of = (len(dataset), key, loss.class_weights, loss.ignored, loss.shifts)
     with suppress(TypeError, KeyError):  # a list cannot be a key
         if _means[dataset][0] == of:
             return _means[dataset][1]

@@ -1,28 +1,39 @@
-"""The built-in training loop, its optimiser, and scoring."""
+"""The built-in training loop, and its optimiser."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from secagg_fl.data.datasets import Dataset
 from secagg_fl.model.config import OPTIMIZERS, ModelConfig
-from secagg_fl.model.state import trainable
-from secagg_fl.training.batches import BatchOrder, BatchRunner, BatchTotals, in_order
-from secagg_fl.training.metrics import Counts
-from secagg_fl.training.task import Task
+from secagg_fl.model.state import matching, trainable
+from secagg_fl.training.batches import BatchOrder, BatchResult, BatchRunner, BatchTotals
 
 _ALWAYS_ON_THE_CPU = ("step", "mu_product")  # in an optimiser's state
 _SPARSE = "sparse "  # before the key of such a tensor, which is stored dense
+_FP16_SCALE = 2.0**16  # of the loss, so that small gradients do not vanish
 Plot = Callable[[str, int, float], None]  # a curve's name, a step and a value
 
 
 def new_optimizer(model: nn.Module, config: ModelConfig) -> torch.optim.Optimizer:
-    parameters = list(trainable(model).values())
-    made: torch.optim.Optimizer = OPTIMIZERS[config.optimizer](parameters, **config.optimizer_args)
+    groups = parameter_groups(trainable(model), config.optimizer_groups)
+    made: torch.optim.Optimizer = OPTIMIZERS[config.optimizer](groups, **config.optimizer_args)
     return made
+
+
+def parameter_groups(
+    parameters: Mapping[str, torch.Tensor], by_pattern: Mapping[str, Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """A parameter gets the arguments of each pattern that matches it. Of two values, the later holds."""
+    groups: dict[tuple[str, ...], dict[str, Any]] = {}
+    for name, parameter in parameters.items():
+        patterns = tuple(pattern for pattern in by_pattern if matching([name], [pattern]))
+        arguments = {key: value for pattern in patterns for key, value in by_pattern[pattern].items()}
+        groups.setdefault(patterns, arguments | {"params": []})["params"].append(parameter)
+    return list(groups.values())
 
 
 def optimizer_state(
@@ -54,6 +65,7 @@ class Gradients(Protocol):
     """Where each step's gradient comes from: plain backpropagation, or DP-SGD."""
 
     findings: BatchTotals
+    steps: int
 
     def batches(self) -> Iterable[torch.Tensor]: ...
 
@@ -65,10 +77,13 @@ class PlainGradients:
     """Backpropagation of each batch's loss. It also plots the loss of each step and each epoch's accuracy."""
 
     def __init__(self, runner: BatchRunner, order: BatchOrder, plot: Plot | None = None) -> None:
-        self.findings = runner.findings
+        self.findings, self.steps = runner.findings, len(order.steps)
         self._runner, self._order, self._plot = runner, order, plot
+        self._parameters = list(trainable(runner.model).values())
+        self._scale = _FP16_SCALE if runner.task.config.precision == "fp16" else 1.0
         self._loss: torch.Tensor | None = None  # the first of this step; LBFGS takes several
         self._hits: list[tuple[int, int]] = []  # of this epoch: how many were right, and of how many
+        self._new_hits: list[tuple[int, int]] = []
 
     def batches(self) -> Iterator[torch.Tensor]:
         order = self._order
@@ -83,18 +98,47 @@ class PlainGradients:
                     self._hits.clear()
 
     def compute(self, rows: torch.Tensor) -> torch.Tensor:
-        result = self._runner.run(rows)
-        result.objective.backward()
+        results = self._backward(rows)
+        # Where torch's GradScaler would skip a step, this repeats it: a round may have only a few.
+        while self._scale > 1 and not nn.utils.get_total_norm(self._gradients(), math.inf).isfinite():
+            self._scale /= 2
+            self._runner.model.zero_grad()
+            results = self._backward(rows)
+        loss = results[0].objective
+        if len(results) > 1 and (total := sum(result.share for result in results)):
+            loss = torch.stack([result.objective * (result.share / total) for result in results]).sum()
         if self._loss is None:
-            self._loss = result.objective.detach()
-            self.findings.add(result)
+            self._loss = loss
+            for result in results:
+                self.findings.add(result)
+            self._hits += self._new_hits
+        return loss
+
+    def _backward(self, rows: torch.Tensor) -> list[BatchResult]:
+        """Several batches give the gradient that they would as one, however many labels each skips."""
+        results, unit, self._new_hits = [], 0.0, []
+        for batch in self._order.batches_of(rows):
+            result = self._runner.run(batch)
+            unit = unit or result.share
+            factor = self._scale * (result.share / unit if unit else 1)
+            (result.objective if factor == 1 else factor * result.objective).backward()
             if self._plot and (right := self._runner.loss.hits(result.output, result.target)) is not None:
-                self._hits.append((int(right.sum()), right.numel()))
-        return result.objective.detach()
+                self._new_hits.append((int(right.sum()), right.numel()))
+            results.append(result._replace(objective=result.objective.detach(), output=torch.empty(0)))
+        if (divisor := self._scale * (sum(r.share for r in results) / unit if unit else 1)) != 1:
+            for gradient in self._gradients():
+                gradient /= divisor
+        return results
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
 
 
 def train(
-    gradients: Gradients, optimizer: torch.optim.Optimizer, before_step: Sequence[Callable[[], None]] = ()
+    gradients: Gradients,
+    optimizer: torch.optim.Optimizer,
+    before_step: Sequence[Callable[[], object]] = (),
+    rate_factor: Callable[[int, int], float] | None = None,
 ) -> tuple[float | None, int]:
     """Returns the pooled loss, each batch's taken before its step, and the number of examples seen."""
 
@@ -105,31 +149,13 @@ def train(
             change_gradients()
         return loss
 
-    seen = 0
-    for rows in gradients.batches():
+    seen, rates = 0, [group["lr"] for group in optimizer.param_groups]
+    for step, rows in enumerate(gradients.batches()):
+        if rate_factor:
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * rate_factor(step, gradients.steps)
         optimizer.step(partial(closure, rows))
         seen += len(rows)
     optimizer.zero_grad()
     total, weight = gradients.findings.loss_by_row
     return total / weight if weight else None, seen
-
-
-class Scored(NamedTuple):
-    """A model's scores on one dataset."""
-
-    metrics: dict[str, tuple[float, float]]  # the loss and the accuracy, each as (sum, count)
-    counts: Counts  # that other metrics come from
-    findings: BatchTotals
-
-
-@torch.no_grad()
-def score(model: nn.Module, dataset: Dataset, task: Task) -> Scored:
-    runner = BatchRunner(model, dataset, task)
-    counts, right, asked = Counts(runner.loss), 0, 0
-    for rows in in_order(len(dataset), task.config.batch_size):
-        runner.findings.add(result := runner.run(rows))
-        counts.add(result.output, result.target)
-        if (hits := runner.loss.hits(result.output, result.target)) is not None:
-            right, asked = right + int(hits.sum()), asked + hits.numel()
-    accuracy = {} if runner.loss.output == "value" else {"accuracy": (right, asked)}
-    return Scored({"loss": runner.findings.loss_by_row, **accuracy}, counts, runner.findings)

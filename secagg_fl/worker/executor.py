@@ -5,7 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from secagg_fl.data.preprocessing import SchemaMismatch
+from secagg_fl.errors import SetupError
+from secagg_fl.model.batch import ModelDataMismatch
 from secagg_fl.model.config import ModelConfig
+from secagg_fl.model.losses import OWN
 from secagg_fl.privacy.charge import BudgetCharge
 from secagg_fl.privacy.release import Release
 from secagg_fl.protocol.contribution import Contribution, Team
@@ -24,7 +27,7 @@ from secagg_fl.tasks.readiness import DryRun, Precheck
 from secagg_fl.tasks.request import Request, TaskKind
 from secagg_fl.tasks.rows import CountRows
 from secagg_fl.tasks.train import RelayMetrics, Train
-from secagg_fl.training.batches import LabelMismatch, ModelDataMismatch
+from secagg_fl.training.batches import LabelMismatch
 from secagg_fl.training.task import Task, derive_seed, seed_everything
 from secagg_fl.transport import messages as m
 from secagg_fl.transport.blobs import Raw
@@ -153,7 +156,13 @@ class Executor:
         if model_id is None:
             raise Refusal(Code.UNSUPPORTED, detail="The task names no model.")
         context.model = self._models.load(model_id, context.request, context.task.config, blobs)
-        context.task = replace(context.task, config=replace(context.task.config, model=context.model.module))
+        config, model = context.task.config, context.model
+        try:
+            output = config.output or (model.spec.output if config.loss in ("model", OWN) else None)
+            config = replace(config, model=model.module, loss=model.loss or config.loss, output=output)
+        except SetupError as error:
+            raise Refusal(Code.UNSUPPORTED, detail=str(error)) from None
+        context.task = replace(context.task, config=config)
         tensors = context.tensors  # only now, as its verdict on the data must wait for any approval
         if tensors is not context.rows and tensors.notes != self._logged_notes:
             self._logged_notes = tensors.notes

@@ -13,6 +13,8 @@ from secagg_fl.model import graph, state
 from secagg_fl.model.config import STATEFUL_KEYS, ModelConfig
 from secagg_fl.model.global_model import ModelSpec, read_blobs
 from secagg_fl.model.graph.edits import HOOKS
+from secagg_fl.model.losses import OWN
+from secagg_fl.model.own_loss import rebuild_loss
 from secagg_fl.model.state import Flat, TensorSpec
 from secagg_fl.model.views import StateViews
 from secagg_fl.protocol.contribution import Members
@@ -26,7 +28,16 @@ from secagg_fl.worker.approvals import SHORT_ID
 from secagg_fl.worker.settings import Policy
 from secagg_fl.worker.site import Site, look_up
 
-_BATCH_KEYS = ("batch_size", "epochs", "max_batches", "shuffle", "drop_last", "privacy")
+_BATCH_KEYS = (
+    "batch_size",
+    "epochs",
+    "max_batches",
+    "shuffle",
+    "drop_last",
+    "privacy",
+    "accumulate",
+    "clip_norm",
+)
 
 
 class LocalModel:
@@ -35,6 +46,7 @@ class LocalModel:
     def __init__(self, module: nn.Module, model_spec: ModelSpec, device: torch.device) -> None:
         self._model_spec, self._device = model_spec, device
         self._module = module.to(device)
+        self.loss: nn.Module | None = None
         self.views = StateViews(module, model_spec.state)
         self._trainable = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
         # Whatever a task leaves behind must not reach the next, or a resumed run would differ.
@@ -128,9 +140,14 @@ class ModelCache:
             raise Refusal(Code.OVER_LIMIT, "max_parameters")
         self._check_approval(model_id, request, spec)
         broadcast = _read_broadcast(request, spec, blobs[end:])
+        if (config.loss == OWN) != (spec.loss_graph is not None):
+            raise Refusal(Code.MALFORMED, detail="The job's own loss and its graph must come together.")
         model = built[2] if built else self._build(spec, config)
+        if spec.loss_graph is not None and model.loss is None:
+            with _refusing_bad_graphs():
+                model.loss = rebuild_loss(spec.loss_graph, spec.loss_tensors, _limits(self._site.policy))
         self._in_use = (model_id, spec, model)
-        return ReceivedModel(spec, model.reset(weights), model.views, weights, broadcast)
+        return ReceivedModel(spec, model.reset(weights), model.views, weights, broadcast, model.loss)
 
     def keep(self) -> None:
         self._kept = self._in_use if self._in_use and self._in_use[2].is_as_built() else None
@@ -181,10 +198,14 @@ _POLICY_KEYS = {"max_nodes": "max_graph_nodes"}
 
 
 def summarise(model_spec: ModelSpec, policy: Policy) -> str:
-    if model_spec.graph is None:
-        return f"Built by this site's own code, with the tensors {_show(set(model_spec.state), 200)}."
     with _refusing_bad_graphs():
-        return graph.summarise(model_spec.graph, _limits(policy))
+        if model_spec.graph is None:
+            text = f"Built by this site's own code, with the tensors {_show(set(model_spec.state), 200)}."
+        else:
+            text = graph.summarise(model_spec.graph, _limits(policy))
+        if model_spec.loss_graph is not None:
+            text += f"\n\nThe job's own loss:\n{graph.summarise(model_spec.loss_graph, _limits(policy))}"
+    return text
 
 
 def _limits(policy: Policy) -> graph.Limits:

@@ -135,13 +135,29 @@ async def test_points_that_augment_cannot_move_are_told(federation):
     assert "moved the images but not their labels" in told(await federation.fit(config))
 
 
-@pytest.mark.parametrize("value", [[0.1, 0.9], "low"])
-async def test_a_score_for_each_class_is_not_taken_for_a_total_and_a_count(federation, logs, value):
-    scorers = {"both": lambda *_: {"dice": value}, "pair": lambda *_: {"dice": (3.0, 4)}}
-    await federation.start(dealt(*rows(60).tensors), scorers=scorers)
-    result = await federation.fit(fl.ModelConfig(linear(), scorer="both"))
-    assert "test" not in result.history[0] and "no test scores" in told(result) and "dice_0" in logs.of("a")
-    assert (await federation.fit(fl.ModelConfig(linear(), scorer="pair"))).history[0]["test"]["dice"] == 0.75
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ([0.1, 0.9], {"dice_0": 0.1, "dice_1": 0.9}),
+        (torch.tensor([0.25, 2.0, 1.0]), {"dice_0": 0.25, "dice_1": 2, "dice_2": 1}),
+        ((torch.tensor([1.0, 3.0]), torch.tensor([4, 4])), {"dice_0": 0.25, "dice_1": 0.75}),
+        ((3.0, 4), {"dice": 0.75}),
+        ([3.0, 4], {"dice": 0.75}),
+    ],
+)
+async def test_a_scorer_may_give_a_vector_or_a_total_and_a_count(federation, value, expected):
+    scorer = {"s": lambda *_: {"dice": value, "gradients": torch.is_grad_enabled()}}
+    await federation.start(dealt(*rows(60).tensors), scorers=scorer)
+    scores = (await federation.fit(fl.ModelConfig(linear(), scorer="s"))).history[0]["test"]
+    assert scores == pytest.approx(expected | {"examples": 60, "gradients": 0})
+
+
+@pytest.mark.parametrize("value", [(0.1, 0.9), "low", torch.ones(2, 2)])
+async def test_a_metric_that_could_be_misread_is_refused(federation, logs, value):
+    await federation.start(dealt(*rows(60).tensors), scorers={"s": lambda *_: {"dice": value}})
+    result = await federation.fit(fl.ModelConfig(linear(), scorer="s"))
+    assert "test" not in result.history[0] and "no test scores" in told(result)
+    assert "The metric dice is" in logs.of("a")
 
 
 async def test_a_softmax_that_the_loss_applies_again_is_told(federation):

@@ -11,12 +11,12 @@ from torch.utils.data import TensorDataset
 
 import secagg_fl as fl
 from secagg_fl.model import graph
+from secagg_fl.model.batch import ModelDataMismatch
 from secagg_fl.privacy.accountant import Steps
 from secagg_fl.privacy.dp_sgd import PrivateGradients
 from secagg_fl.privacy.models import NotPrivate, check_private
 from secagg_fl.privacy.randomness import SecretRandom
 from secagg_fl.training import loop
-from secagg_fl.training.batches import ModelDataMismatch
 from secagg_fl.training.task import Cancelled, Task, seed_everything
 
 ROWS, BOUND = 10, 0.7

@@ -33,7 +33,8 @@ def contents(out):
     return {
         "model": (out / "model.safetensors").read_bytes(),
         "tensors": {name: (array.shape, array.dtype, array.tobytes()) for name, array in tensors.items()},
-        "header": header | {"run": None, "digest": None, "job": header["job"] | {"traced_by": None}},
+        "header": header
+        | {"run": None, "digest": None, "job": header["job"] | {"traced_by": None, "shapes": None}},
         "history": [record | apart | {"phases": list(record["phases"])} for record in history],
     }
 

@@ -10,7 +10,9 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import secagg_fl as fl
+from secagg_fl.model.batch import ModelDataMismatch
 from secagg_fl.training import batches, loop
+from secagg_fl.training.scoring import score
 from secagg_fl.training.task import Cancelled, Task
 from tests.federation import linear, rows
 
@@ -77,7 +79,7 @@ def test_cancelling_stops_at_the_next_batch():
 def scores(model, dataset, **settings):
     return {
         name: total / count
-        for name, (total, count) in loop.score(model, dataset, task_for(model, **settings))[0].items()
+        for name, (total, count) in score(model, dataset, task_for(model, **settings))[0].items()
     }
 
 
@@ -101,11 +103,9 @@ def test_one_output_is_matched_with_flat_labels_and_never_broadcast():
     assert scores(model, TensorDataset(x, y), loss="mse") == pytest.approx(
         {"loss": mean_squared_error(y, output)}
     )
-    with pytest.raises(batches.ModelDataMismatch, match=r"output is \[3, 3\], but the labels are \[3\]"):
+    with pytest.raises(ModelDataMismatch, match=r"output is \[3, 3\], but the labels are \[3\]"):
         scores(linear(), rows(3), loss="mse_loss")
-    with pytest.raises(
-        batches.ModelDataMismatch, match="for a single score use binary_cross_entropy_with_logits"
-    ):
+    with pytest.raises(ModelDataMismatch, match="for a single score use binary_cross_entropy_with_logits"):
         scores(model, TensorDataset(x, y))
 
 
@@ -126,5 +126,9 @@ def test_whole_numbers_reach_a_model_as_the_type_that_it_takes(model, cast):
 def test_any_indexable_dataset_gives_the_same_scores():
     dataset = rows(20)
     assert scores(linear(), [(x.numpy(), int(y)) for x, y in dataset]) == scores(linear(), dataset)
-    with pytest.raises(batches.ModelDataMismatch, match=r"\(input, label\)"):
-        scores(linear(), [{"image": x, "label": y} for x, y in dataset])
+    dicts = [{"image": x.tolist(), "label": y.numpy(), "file": "a.png"} for x, y in dataset]
+    assert scores(linear(), dicts) == scores(linear(), dataset)
+    with pytest.raises(ModelDataMismatch, match=r"\(input, label\)"):
+        scores(linear(), [(x, "ill") for x, _ in dataset])
+    with pytest.raises(ModelDataMismatch, match="pad them to one size"):
+        scores(linear(), [{"x": x[: 4 + y % 2], "y": y} for x, y in dataset])

@@ -18,7 +18,7 @@ from secagg_fl.model.losses import LOSSES
 from secagg_fl.protocol import exact
 from secagg_fl.tasks import evaluate
 from secagg_fl.tasks.metrics import common_fields, finding_fields, means_of, metric_fields
-from secagg_fl.training import loop
+from secagg_fl.training.scoring import score
 
 ROWS, CLASSES = 60, 3
 TYPES = st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.float16])
@@ -47,7 +47,7 @@ def pooled(outputs, labels, cuts, **keys):
     config, sites = fl.ModelConfig(Given(outputs.dtype).eval(), **keys), []
     task = fl.Task(0, config, "", torch.device("cpu"), 0, Path(), lambda: False)
     for rows in map(TensorDataset, outputs.tensor_split(cuts), labels.tensor_split(cuts)):
-        means, counts, findings = loop.score(config.model, rows, task)
+        means, counts, findings = score(config.model, rows, task)
         sites.append(metric_fields("", means, None) | finding_fields(findings, len(rows)) | counts.slots())
     words = Counter()
     for fields in sites:
@@ -159,4 +159,5 @@ def test_values(loss, seed, cuts, batch_size, dtype, width, stored_as):
 def test_those_are_all_the_losses():
     tested = {*VALUE_LOSSES, "cross_entropy", "nll_loss"}
     tested |= {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
+    tested |= {"dice", "dice_ce", "focal", "loss_in"}  # in test_segmentation.py and test_own_losses.py
     assert {loss.function.__name__ for loss in LOSSES.values()} == tested

@@ -127,7 +127,7 @@ class _Check:
             self.found.preprocessing = await self._fit_preprocessing(runner)
         elif saved and saved.preprocessing:
             self.found.preprocessing = Preprocessing.from_plain(saved.preprocessing)
-        run = await self._open_run(saved)
+        run = await self._open_run(saved, schemas)
         if saved and _counted_sites(saved) != {site.name for site in usable}:
             # Two totals over different sites would give away those of the sites that only one of them has.
             self.found.remarks.append(
@@ -175,10 +175,10 @@ class _Check:
             self._agreed = runner.sites
             self._blame({name: str(why) for name, why in runner.failures.items() if why.code})
 
-    async def _open_run(self, saved: RunState | None) -> Run:
+    async def _open_run(self, saved: RunState | None, schemas: dict[str, Schema]) -> Run:
         unsaved = {"out": None} | ({"start_from": None} if saved else {})
         opener = await RunOpener.open(self._config, self._settings.model_copy(update=unsaved), ExitStack())
-        run = await opener.start(self.found.preprocessing)
+        run = await opener.start(self.found.preprocessing, schemas)
         if saved:
             require_same_job(self._settings.out, saved.job, run.state.job, default_methods())
             self.found.remarks.append(f"{self._settings.out} holds {len(saved.history)} rounds of this job")

@@ -5,9 +5,10 @@ from torch import nn
 from secagg_fl.coordinator.settings import FitSettings
 from secagg_fl.errors import SetupError
 from secagg_fl.model.config import OPTIMIZERS, ModelConfig, check_optimizer, privacy_of
+from secagg_fl.model.losses import OWN
 from secagg_fl.model.privacy import Privacy
 from secagg_fl.model.sharing import overlapping
-from secagg_fl.model.state import kept_local, matching, state_specs
+from secagg_fl.model.state import kept_local, matching, state_specs, trainable
 from secagg_fl.privacy.models import NotPrivate, check_private
 from secagg_fl.protocol.encoding import MAX_SITES_AT_16_BITS
 from secagg_fl.strategies.factory import check_strategy
@@ -17,13 +18,36 @@ from secagg_fl.text import listed
 
 def check_job(config: ModelConfig, settings: FitSettings) -> None:
     _check_privacy(privacy_of(config), settings)
-    if config.trainer is None:
-        check_optimizer("optimizer", OPTIMIZERS, config.optimizer, config.optimizer_args)
+    for key in (key for key in ("trainer", "scorer") if callable(getattr(config, key))):
+        raise SetupError(
+            f"`{key}` is a function, which only `simulate` takes, since no code travels to a real site. List "
+            f"it under [{key}s] in each worker.toml, and give that name."
+        )
+    if config.loss == OWN:
+        raise SetupError('`loss` should be the module or function itself; in job.toml, "file.py:name".')
+    if config.example is not None and not isinstance(config.model, nn.Module):
+        raise SetupError("`example` has no meaning with a built-in `model`, which fits the data. Remove it.")
+    check_optimizers(config)
     check_strategy(settings, config)
     if isinstance(config.model, nn.Module):
         check_model(config)
     elif config.site_model:
         raise SetupError('with `site_model`, `model` must be your own class, such as "net.py:Net".')
+
+
+def check_optimizers(config: ModelConfig) -> None:
+    if config.trainer:
+        return
+    check_optimizer("optimizer", OPTIMIZERS, config.optimizer, config.optimizer_args)
+    for pattern, arguments in config.optimizer_groups.items():
+        try:
+            check_optimizer("optimizer", OPTIMIZERS, config.optimizer, config.optimizer_args | arguments)
+        except SetupError as error:
+            raise SetupError(f"`optimizer_groups`, for {pattern!r}: {error}") from None
+        if isinstance(config.model, nn.Module) and not matching(names := trainable(config.model), [pattern]):
+            raise SetupError(
+                f"`optimizer_groups` has {pattern!r}, which matches none of: {listed(names, 40)}."
+            )
 
 
 def check_model(config: ModelConfig) -> None:

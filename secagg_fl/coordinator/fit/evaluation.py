@@ -4,39 +4,29 @@ import asyncio
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
-
-import torch
-from torch.utils.data import Subset
 
 from secagg_fl.coordinator.federation.cohort import form_cohort, protocol_for
 from secagg_fl.coordinator.federation.dispatch import TaskResults, TaskSpec
 from secagg_fl.coordinator.federation.federation import Federation
 from secagg_fl.coordinator.federation.secure_sum import SumFailed, SumResult, require_enough
 from secagg_fl.coordinator.federation.sites import Failures, RemoteSite
+from secagg_fl.coordinator.fit.holdout import read_holdout, score_holdout
 from secagg_fl.coordinator.fit.run import Run
 from secagg_fl.data.array_faults import magnitude
 from secagg_fl.data.datasets import Dataset
 from secagg_fl.data.flow import Flow
-from secagg_fl.data.inputs import read_labelled
-from secagg_fl.data.preprocessing import Note
-from secagg_fl.errors import SetupError
 from secagg_fl.model import torch_thread
-from secagg_fl.model.state import duplicate
-from secagg_fl.protocol import exact
+from secagg_fl.model.batch import ModelDataMismatch
 from secagg_fl.protocol.parameters import Layout
 from secagg_fl.protocol.refusal import MISFITS, Code
 from secagg_fl.protocol.thresholds import METRICS
 from secagg_fl.protocol.total import Total
 from secagg_fl.runs.state import Record
 from secagg_fl.tasks import evaluate
-from secagg_fl.tasks.metrics import common_fields, finding_fields, means_of, not_offered_by_all
+from secagg_fl.tasks.metrics import common_fields, not_offered_by_all
 from secagg_fl.tasks.request import Request, TaskKind
 from secagg_fl.text import by_reason
-from secagg_fl.training import loop
-from secagg_fl.training.batches import BatchRunner, ModelDataMismatch
-from secagg_fl.training.task import Task
 from secagg_fl.transport.blobs import Blob
 
 MIN_GROUP_SIZE = 20
@@ -73,7 +63,7 @@ class Evaluator:
         if run.settings.holdout is not None:
             found: list[str] = []
             evaluator._holdout = await torch_thread.run(
-                _read_holdout, run, evaluator.holdout_flow, found.append
+                read_holdout, run, evaluator.holdout_flow, found.append
             )
             federation.progress.caveat(*(f"in `holdout`, {warning}" for warning in found))
             if not evaluator.holdout_flow:
@@ -101,7 +91,7 @@ class Evaluator:
             results["on_train"], _ = await at_sites("train")
         if self._holdout is not None:
             try:
-                results["holdout"] = held = await torch_thread.run(_score_here, run, self._holdout)
+                results["holdout"] = held = await torch_thread.run(score_holdout, run, self._holdout, number)
                 self._caveat(*held.caveats)
             except ModelDataMismatch as error:
                 self._caveat(f"no holdout scores: {error}")
@@ -191,41 +181,3 @@ async def _added_up(groups: Sequence[TaskResults]) -> tuple[Total, Failures]:
     words = {field: sum(total.words[field] for total in totals) for field in fields}
     survivors = [name for total in totals for name in total.survivors]
     return replace(totals[0], survivors=survivors, words=words), failures
-
-
-def _read_holdout(run: Run, flow: Flow, warn: Note) -> Dataset:
-    source = run.settings.holdout
-    try:
-        dataset = read_labelled(
-            run.preprocessing, Path(source) if isinstance(source, str) else source, flow=flow, warn=warn
-        )
-        if not len(dataset):
-            raise SetupError("it has no examples")
-        _score_here(run, dataset, is_trial=True)
-    except (SetupError, ModelDataMismatch) as error:
-        has_advice = isinstance(source, str) and " = " in str(error)
-        where = ' Its keys go in a table: holdout = { test = "FILE", KEY = ... }.' * has_advice
-        raise SetupError(f"`holdout` cannot be scored: {error}{where}") from None
-    return dataset
-
-
-def _score_here(run: Run, dataset: Dataset, is_trial: bool = False) -> evaluate.Scores:
-    """A trial scores two rows, and checks the labels of all."""
-    model = duplicate(run.model.module())  # a forward may write to its weights, as with max_norm
-    device = next((tensor.device for tensor in model.state_dict().values()), torch.device("cpu"))
-    task = Task(0, run.config, "", device, 0, Path(), lambda: False)
-    rows = Subset(dataset, range(min(2, len(dataset)))) if is_trial else dataset
-    model.eval()
-    metrics, counts, findings = loop.score(model, rows, task)
-    if is_trial:
-        runner = BatchRunner(model, dataset, task)
-        runner.check_labels(dataset, runner.run(torch.arange(len(rows))))
-    means = {
-        name: total / count for name, (total, count) in metrics.items() if count and exact.is_finite(total)
-    }
-    fields = finding_fields(findings, len(rows))
-    words = {name: exact.encode(v) for name, v in (fields | counts.slots()).items() if exact.is_finite(v)}
-    scores = evaluate.combined(means | means_of(fields), words, len(rows))
-    if not exact.is_finite(metrics["loss"][0]):
-        scores.caveats.append("the loss on `holdout` is not finite. Look for NaN or infinity in its rows")
-    return scores

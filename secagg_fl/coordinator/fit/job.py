@@ -115,7 +115,7 @@ async def fit(
             if needs_preprocessing(config, runner.schemas):
                 async with telling_lost_rows(federation, runner):
                     fitted = await fit_preprocessing(runner, config, settings, progress.caveat)
-            run = await opener.start(fitted)
+            run = await opener.start(fitted, runner.schemas)
             for note in () if callbacks.has_one_source else await compare_sites(runner, run):
                 progress.note(note)
         progress.caveat(*unused_settings(run, federation.registry.linked()))

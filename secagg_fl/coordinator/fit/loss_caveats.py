@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from secagg_fl.coordinator.federation.sites import RemoteSite
 from secagg_fl.coordinator.fit.run import Run
+from secagg_fl.model.config import output_of
 from secagg_fl.model.graph import schema
 from secagg_fl.model.losses import LOSSES, unequal_weights
 from secagg_fl.text import listed
@@ -36,7 +37,12 @@ def loss_caveats(run: Run, sites: Sequence[RemoteSite]) -> Iterator[str]:
 
 
 def _wrong_kind_of_output(run: Run) -> Iterator[str]:
-    loss, kind = run.config.loss, LOSSES[run.config.loss].output
+    loss, kind = run.config.loss_name, LOSSES[run.config.loss_name].output
+    if output_of(run.config) is None and not run.config.scorer and callable(run.config.loss):
+        yield (
+            "the loss is the only metric, since it is not known what the model's output is. For accuracy or "
+            'errors, set `output` to "classes", "logit" or "value"'
+        )
     for step in sorted(_last_steps(run.model.spec.graph)):
         if loss.startswith("nll") and step in (*_CHANCES, *_RAW):
             yield (
@@ -61,7 +67,7 @@ def _last_steps(encoded: bytes | None) -> set[str]:
         while isinstance(value, schema.Ref) and value.number >= len(program.inputs):
             node = program.nodes[value.number - len(program.inputs)]
             is_layer = node.operation == schema.CALL_LAYER
-            name = graph.modules[node.target or 0].kind if is_layer else node.operation.rpartition(".")[2]
+            name = graph.modules[node.target or 0].kind if is_layer else node.name
             if name.lower() not in _RESHAPING:
                 steps.add(name.lower())
                 break
@@ -70,7 +76,7 @@ def _last_steps(encoded: bytes | None) -> set[str]:
 
 
 def _faults_of_older(run: Run, older: Sequence[RemoteSite], is_weighted: bool) -> Iterator[str]:
-    config, loss = run.config, LOSSES[run.config.loss]
+    config, loss = run.config, LOSSES[run.config.loss_name]
     schemas = [found for site in older if site.info and (found := site.info.read_schema())]
     are_long = any(math.prod(found.label_shape or ()) > 1 for found in schemas)
     if is_weighted:

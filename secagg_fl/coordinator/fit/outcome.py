@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from secagg_fl.coordinator.fit.run import Run
-from secagg_fl.model.losses import LOSSES
+from secagg_fl.model.config import output_of
 from secagg_fl.runs.state import Record
 from secagg_fl.strategies.base import Wrapper
 from secagg_fl.text import by_reason, listed
@@ -84,7 +84,7 @@ class Outcome:
 def divergence(run: Run) -> str | None:
     """Says how a loss of the latest round is far above the first, or beyond all reason."""
     config, history = run.config, run.state.history
-    is_log_loss = LOSSES[config.loss].output != "value"
+    is_log_loss = output_of(config) not in ("value", None) and not callable(config.loss)
     climb = _CLIMB**2 if run.settings.workers_per_round else _CLIMB  # other sites have other losses
     absurd = _ABSURD_LOG_LOSS if is_log_loss and not (config.trainer or config.scorer) else _ABSURD_LOSS
     for name, last in _losses(history[-1]).items():

@@ -12,8 +12,10 @@ from secagg_fl.coordinator.fit.warm_start import WarmStart
 from secagg_fl.coordinator.settings import FitSettings
 from secagg_fl.data.preprocessing import Note, Preprocessing
 from secagg_fl.data.schema import Schema
-from secagg_fl.model.config import ModelConfig, privacy_of
-from secagg_fl.model.losses import LOSSES
+from secagg_fl.errors import SetupError
+from secagg_fl.model import torch_thread
+from secagg_fl.model.config import ModelConfig, output_of, privacy_of
+from secagg_fl.model.example import with_output
 from secagg_fl.queries.comparison import Agreed
 
 
@@ -35,7 +37,12 @@ def statistics_for(
 async def fit_preprocessing(
     runner: QueryRunner, config: ModelConfig, settings: FitSettings, warn: Note, *, may_spend: bool = True
 ) -> Preprocessing:
-    regression = LOSSES[config.loss].output == "value"
+    if (output := output_of(await torch_thread.run(with_output, config))) is None:
+        raise SetupError(
+            "with this `loss`, it is not known whether the labels are classes or numbers. Set `output` to "
+            '"classes" for a score for each class, "logit" for one score of two classes, or "value".'
+        )
+    regression = output == "value"
     fit = partial(runner.fit_preprocessing, regression=regression, private=bool(config.privacy))
     if statistics := statistics_for(runner, config, settings):
         # With stand-ins first, so that a mistake in the job shows before anything is paid.
@@ -55,5 +62,5 @@ async def compare_sites(runner: QueryRunner, run: Run) -> list[str]:
     """Returns notes for the user."""
     if run.config.trainer and any(schema.kind == "other" for schema in runner.schemas.values()):
         return []  # only the trainer knows how to read such a dataset
-    agreed = Agreed.of(run.preprocessing, LOSSES[run.config.loss].output == "value")
+    agreed = Agreed.of(run.preprocessing, output_of(run.config) in ("value", None))
     return await runner.compare(agreed, private=bool(run.config.privacy))

@@ -1,31 +1,36 @@
 """A run: one job's model and state, and opening it anew or from its folder."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import torch
 from torch import nn
 
-from secagg_fl.coordinator.fit.checks import check_job, check_model
+from secagg_fl.coordinator.fit.checks import check_job, check_model, check_optimizers
 from secagg_fl.coordinator.fit.warm_start import WarmStart
 from secagg_fl.coordinator.settings import FitSettings, default_methods
 from secagg_fl.data.preprocessing import Preprocessing
+from secagg_fl.data.schema import Schema
 from secagg_fl.errors import SetupError
 from secagg_fl.model import builtin, torch_thread
-from secagg_fl.model.config import ModelConfig
+from secagg_fl.model.batch import Parameters
+from secagg_fl.model.config import ModelConfig, output_of
+from secagg_fl.model.example import of_shapes, with_output
 from secagg_fl.model.global_model import GlobalModel
-from secagg_fl.model.losses import LOSSES
+from secagg_fl.model.graph import NeedsExample
 from secagg_fl.runs.folder import RunFolder
-from secagg_fl.runs.job import describe_job
+from secagg_fl.runs.job import SHAPES, describe_job
 from secagg_fl.runs.state import RunState
 from secagg_fl.strategies.custom import update_args_of
 from secagg_fl.tasks.request import Request
 
 KINDS_OF_FILES = ("table", "pictures")
+Shapes = list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -78,35 +83,58 @@ class Run:
 
 
 class RunOpener:
-    """Locks a job's folder and reads it. A new built-in model is sized from the data, only at `start`."""
+    """Locks a job's folder and reads it. A model that needs the data's shapes is made only at `start`."""
 
     def __init__(self, config: ModelConfig, settings: FitSettings) -> None:
         self.folder: RunFolder | None = None
         self.run: Run | None = None
         self.state = RunState({})
         self._config, self._settings = config, settings
+        self._needs_example: NeedsExample | None = None
 
     @classmethod
     async def open(cls, config: ModelConfig, settings: FitSettings, stack: ExitStack) -> "RunOpener":
         check_job(config, settings)
-        opener, is_own = cls(config, settings), isinstance(config.model, nn.Module)
-        model = await torch_thread.run(GlobalModel, config) if is_own else None
+        opener, model = cls(config := await torch_thread.run(with_output, config), settings), None
+        if isinstance(config.model, nn.Module):
+            try:
+                model = await torch_thread.run(GlobalModel, config)
+            except NeedsExample as error:
+                if config.example is not None or len(Parameters.of(config.model).required) > 2:
+                    raise
+                opener._needs_example = error
         if settings.out:
             opener.folder = stack.enter_context(RunFolder(Path(settings.out)))
         if model:
             opener._resume(config, model)
         elif opener.folder and (saved := opener.folder.peek()):
             opener.state.run = saved.run
-            if saved.history and saved.preprocessing:
-                await opener.start(Preprocessing.from_plain(saved.preprocessing))
+            if saved.history and (saved.preprocessing or saved.job.get(SHAPES)):
+                preprocessing = Preprocessing.from_plain(saved.preprocessing) if saved.preprocessing else None
+                await opener._start(preprocessing, saved.job.get(SHAPES))
         return opener
 
-    async def start(self, preprocessing: Preprocessing | None) -> Run:
+    async def start(self, preprocessing: Preprocessing | None, schemas: Mapping[str, Schema]) -> Run:
+        return await self._start(preprocessing, _shapes(preprocessing, schemas))
+
+    async def _start(self, preprocessing: Preprocessing | None, shapes: Shapes | None) -> Run:
         self.state.preprocessing = preprocessing.to_plain() if preprocessing else None
-        if self.run:
-            return self.run
-        config = await torch_thread.run(_with_built_model, self._config, preprocessing, self._settings.seed)
-        return self._resume(config, await torch_thread.run(GlobalModel, config))
+        run = self.run or self._resume(*await torch_thread.run(self._model_for, preprocessing, shapes))
+        run.state.job |= {SHAPES: shapes} if shapes else {}
+        return run
+
+    def _model_for(
+        self, preprocessing: Preprocessing | None, shapes: Shapes | None
+    ) -> tuple[ModelConfig, GlobalModel]:
+        config = _with_built_model(self._config, preprocessing, self._settings.seed)
+        if (refusal := self._needs_example) is None:
+            try:
+                return config, GlobalModel(config)
+            except NeedsExample as error:  # for the loss
+                refusal = error
+        if shapes is None or (fitting := of_shapes(config, shapes)) is None:
+            raise refusal
+        return (config := with_output(fitting)), GlobalModel(config)
 
     def _resume(self, config: ModelConfig, model: GlobalModel) -> Run:
         settings = self._settings
@@ -123,26 +151,38 @@ class RunOpener:
         return self.run
 
 
+def _shapes(preprocessing: Preprocessing | None, schemas: Mapping[str, Schema]) -> Shapes | None:
+    """Of one input and one label. They are public."""
+    if preprocessing and preprocessing.kind in KINDS_OF_FILES:
+        return [list(preprocessing.input_shape), []]
+    known = sorted((s.shape, s.label_shape or ()) for s in schemas.values() if s.shape is not None)
+    if known:
+        return list(map(list, mode(known)))
+    return [list(preprocessing.input_shape), []] if preprocessing else None
+
+
 def _with_built_model(config: ModelConfig, preprocessing: Preprocessing | None, seed: int) -> ModelConfig:
     if isinstance(config.model, nn.Module):
         return config
     assert preprocessing is not None
-    output = LOSSES[config.loss].output
-    if output == "probability" or config.loss.startswith("nll"):
-        raise SetupError(
-            f'a built-in model gives raw scores, which {config.loss} cannot take. Use "cross_entropy".'
-        )
+    output = output_of(config)
+    loss = config.loss_name
+    if loss == "model":
+        raise SetupError('a built-in model works out no loss of its own. Name one, such as "cross_entropy".')
+    if output == "probability" or loss.startswith("nll"):
+        raise SetupError(f'a built-in model gives raw scores, which {loss} cannot take. Use "cross_entropy".')
     if output == "logit" and preprocessing.classes and len(preprocessing.classes) > 2:
         raise SetupError(
-            f'{config.loss} is for two classes, and there are {preprocessing.outputs}. Use "cross_entropy".'
+            f'{loss} is for two classes, and there are {preprocessing.outputs}. Use "cross_entropy".'
         )
     outputs = 1 if output == "logit" and preprocessing.classes else preprocessing.outputs
     scale = preprocessing.target_scale
     torch.manual_seed(seed)
     # By default the Huber losses square an error below 1, which is every error of a label in small units.
     is_small = scale is not None and scale[1] < 1 and not config.loss_args
-    is_squared = config.loss.startswith("mse") or (is_small and config.loss.startswith(("huber", "smooth")))
+    is_squared = loss.startswith("mse") or (is_small and loss.startswith(("huber", "smooth")))
     model = builtin.build(config.model, preprocessing.input_shape, outputs, scale, is_squared)
     built = replace(config, model=model)
     check_model(built)
+    check_optimizers(built)
     return built

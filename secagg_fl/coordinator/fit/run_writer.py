@@ -14,6 +14,7 @@ from secagg_fl.files import replacing
 from secagg_fl.model.state import Flat
 from secagg_fl.runs.curves import write_points
 from secagg_fl.runs.folder import RunFolder
+from secagg_fl.runs.job import SHAPES
 from secagg_fl.runs.portable import ARCHITECTURE_FILE, write_architecture
 from secagg_fl.runs.report import ReportData, render
 from secagg_fl.runs.state import Record
@@ -46,7 +47,10 @@ class RunWriter:
             run = self._run
             with folder.writing(ARCHITECTURE_FILE, len(self._history)) as partial:
                 model_spec, constants = run.model.spec, run.model.constants
-                write_architecture(partial, model_spec, constants, run.state.preprocessing, run.config.loss)
+                preprocessing, shapes = run.state.preprocessing, run.state.job.get(SHAPES)
+                write_architecture(
+                    partial, model_spec, constants, preprocessing, run.config.loss_name, shapes
+                )
             if self._history:
                 self._keep_models(folder)
                 self._plot(folder, self._history, anew=True)

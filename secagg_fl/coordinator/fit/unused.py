@@ -17,10 +17,13 @@ from secagg_fl.strategies.factory import unused_keys
 def unused_settings(run: Run, sites: Sequence[RemoteSite]) -> Iterator[str]:
     config, settings = run.config, run.settings
     yield from model_caveats(config, run.model.spec.graph, any(site.is_older_than(0, 3) for site in sites))
-    if config.args and not (config.trainer or config.scorer):
+    if config.args and not (config.trainer or config.scorer or settings.holdout_scorer):
         yield "`args` has no effect, since only a `trainer` or a `scorer` reads it. Name one, or remove it"
-    if settings.holdout is not None and config.scorer:
-        yield f"`holdout` is scored by the built-in {config.loss}, since the `scorer` is only at the sites"
+    if settings.holdout is not None and config.scorer and not settings.holdout_scorer:
+        yield (
+            f"`holdout` is scored by the built-in {config.loss_name}, since the `scorer` is only at the "
+            "sites. `holdout_scorer` names a function here"
+        )
     if settings.holdout is not None and config.keep_local:
         yield "`holdout` is scored with the starting values of `keep_local`, which only the sites train"
     if settings.maximize is not None and not settings.is_watching:

@@ -8,12 +8,15 @@ from torch import nn
 
 from secagg_fl.errors import SetupError
 from secagg_fl.model.graph import layers, schema
-from secagg_fl.model.graph.rebuilding import assemble, only_graph_errors
+from secagg_fl.model.graph.exporting.arguments import Arguments
+from secagg_fl.model.graph.exporting.comparison import compare
+from secagg_fl.model.graph.exporting.exporter import export, undisturbed
+from secagg_fl.model.graph.rebuilding import assemble, only_graph_errors, rebuild
 from secagg_fl.model.graph.schema import NO_LIMITS, GraphError
-from secagg_fl.model.graph.tracing.inventory import Inventory
+from secagg_fl.model.graph.tracing.inventory import ExportInventory, Inventory
 from secagg_fl.model.graph.tracing.refusal import Untraceable, layer_name
 from secagg_fl.model.graph.tracing.self_test import check_guards
-from secagg_fl.model.graph.tracing.tracer import trace
+from secagg_fl.model.graph.tracing.tracer import required_arguments, trace
 
 _NOT_COMPARED = {
     *vars(nn.Module()),
@@ -30,22 +33,62 @@ class Description(NamedTuple):
     constants: dict[str, torch.Tensor]  # what the state dict lacks, by the name of the rebuilt model's buffer
 
 
-def describe(model: nn.Module) -> Description:
-    """Write a model's architecture as plain data, or raise SetupError if it would not arrive unchanged."""
+class NeedsExample(SetupError):
+    """The tracer refuses a model that torch.export may take."""
+
+
+def describe(model: nn.Module, example: Arguments | None = None, *, is_loss: bool = False) -> Description:
+    """Write a model's architecture as plain data, or raise SetupError if it would not arrive unchanged.
+
+    The tracer goes first: it needs no example, keeps the built-in layers whole, and release 0.2 reads it.
+    """
+    refusal = f"{'the loss' if is_loss else type(model).__name__} cannot travel to the sites as data"
+    own_code = (
+        "list a `trainer`" if is_loss else "build the model from its own [models] and name it in `site_model`"
+    )
     try:
-        inventory = Inventory(model)
-        check_guards()
-        programs = {} if inventory.specs[-1].kind in layers.LAYERS else trace(inventory)
-        with only_graph_errors():
-            graph = schema.encode(inventory.graph(programs))
-            rebuilt = assemble(schema.decode(graph, NO_LIMITS))[-1]
-        _compare(model, rebuilt)
-        return Description(graph, inventory.constants())
+        try:
+            return _traced(model, example)
+        except (Untraceable, GraphError) as reason:
+            inventory = ExportInventory(model)
+            if example is None:
+                raise NeedsExample(
+                    f"{refusal} without an `example`: {reason}. Set `example` to one small made-up batch, as "
+                    f"a site's dataset gives it, or have each site {own_code}."
+                ) from reason.__cause__
+        return _exported(inventory, example)
     except (Untraceable, GraphError) as reason:
         raise SetupError(
-            f"{type(model).__name__} cannot travel to the sites as data: {reason}. Change that, or have each "
-            "site build the model from its own [models] and name it in `site_model`."
+            f"{refusal}: {reason}. Change that, or have each site {own_code}."
         ) from reason.__cause__
+
+
+def _traced(model: nn.Module, example: Arguments | None) -> Description:
+    inventory = Inventory(model)
+    check_guards()
+    if example and list(example.values) != [argument.name for argument in required_arguments(model)]:
+        raise Untraceable("the example has optional arguments")
+    programs = {} if inventory.specs[-1].kind in layers.LAYERS else trace(inventory)
+    return _checked(inventory, programs)
+
+
+def _exported(inventory: ExportInventory, example: Arguments) -> Description:
+    with undisturbed():
+        programs = export(inventory, example)
+        description = _checked(inventory, programs)
+        rebuilt = rebuild(description.graph, NO_LIMITS)
+        for name, constant in description.constants.items():
+            rebuilt.get_buffer(name).copy_(constant)
+        compare(inventory.modules[-1], rebuilt, inventory.graph(programs), example)
+    return description
+
+
+def _checked(inventory: Inventory, programs: dict[str, schema.Program]) -> Description:
+    with only_graph_errors():
+        graph = schema.encode(inventory.graph(programs))
+        rebuilt = assemble(schema.decode(graph, NO_LIMITS))[-1]
+    _compare(inventory.modules[-1], rebuilt)
+    return Description(graph, inventory.constants())
 
 
 def _compare(original: nn.Module, rebuilt: nn.Module) -> None:

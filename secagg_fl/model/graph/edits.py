@@ -20,8 +20,8 @@ class EditWatch:
 
     def __init__(self, graph: Graph, classes: dict[str, type[nn.Module]]) -> None:
         self.doubts: set[str] = set()
-        self._graph, self._classes = graph, classes
-        train, evaluate = graph.programs.values()
+        self.graph, self._classes = graph, classes
+        train, evaluate = graph.programs["train"], graph.programs["eval"]
         self._tests_mode = (train.nodes, train.output) != (evaluate.nodes, evaluate.output)
         self._contrary = {True: set(train.contrary), False: set(evaluate.contrary)}
 
@@ -29,10 +29,10 @@ class EditWatch:
         return self
 
     def check(self, root: nn.Module, mode: bool) -> None:
-        self._visit(root, len(self._graph.modules) - 1, (), mode, {})
+        self._visit(root, len(self.graph.modules) - 1, (), mode, {})
 
     def _visit(self, module: Any, number: int, path: Path, mode: bool, seen: dict[int, nn.Module]) -> None:
-        spec = self._graph.modules[number]
+        spec = self.graph.modules[number]
         if number in seen:
             if seen[number] is not module:
                 raise _lost(path, "was replaced in only one of the places that share it", "Replace it in all")

@@ -13,13 +13,20 @@ from torch import Tensor
 
 from secagg_fl.model.graph.schema import GraphError, require
 
-_NUMBERS = (int, float, complex)
+_NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)  # symbols in an export to ONNX
 _OPERANDS = (Tensor, *_NUMBERS)
 _SEQUENCES = (tuple, list)
 _MAX_BITS = 128
 _LONGEST_SEQUENCE = 4096
 
 Binary = Callable[[Any, Any], Any]
+
+
+class OtherSizes(ValueError):
+    """Inputs of sizes that an exported graph does not hold for."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}. If the original takes them, give the job an `example` of those sizes"
 
 
 def binary(on_tensors: Binary, on_others: Binary) -> Binary:
@@ -109,3 +116,41 @@ def expect_tensor(value: Any, /) -> None:
 def expect_length(value: Any, length: Any, /) -> None:
     if len(value) != length:
         raise ValueError(f"the model's forward unpacks {length} values here, and got {len(value)}")
+
+
+def expect_keys(value: Any, keys: Any, /) -> None:
+    if not isinstance(value, dict) or set(value) != set(keys):
+        got = f"has {sorted(value)}" if isinstance(value, dict) else "is no dict"
+        raise ValueError(f"the job's `example` has a dict with the keys {sorted(keys)}, and this {got}")
+
+
+def expect_input(value: Any, name: Any, dtype: Any, shape: Any, free: Any, /) -> Tensor:
+    """An input in the example's type. It must have the example's `shape`, but for the `free` axes."""
+    require(isinstance(name, str) and isinstance(dtype, torch.dtype), "an input is malformed")
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name!r} should be a tensor, not a {type(value).__name__}")
+    # Export takes it for granted that a free size is not 0 or 1. Only a batch of one has been compared.
+    if value.ndim != len(shape) or any(
+        size < 1 + (axis > 0) if axis in free else size != shape[axis]
+        for axis, size in enumerate(value.shape)
+    ):
+        takes = ", ".join("any" if axis in free else f"{size:d}" for axis, size in enumerate(shape))
+        raise OtherSizes(f"{name!r} is {list(value.shape)}, and the model takes [{takes}]")
+    if value.dtype == dtype:
+        return value
+    if not dtype.is_floating_point and not torch.equal(value.to(dtype).to(value.dtype), value):
+        raise ValueError(f"{name!r} holds values that {dtype}, its type in the job's `example`, cannot hold")
+    return value.to(dtype)
+
+
+def expect_sizes(holds: Any, /) -> None:
+    if not holds:
+        raise OtherSizes("the model was not exported for inputs of these sizes")
+
+
+def on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*numbers: Any) -> Any:
+        require(all(isinstance(n, _NUMBERS) for n in numbers), "a function of numbers got something else")
+        return function(*numbers)
+
+    return apply

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from secagg_fl.model.graph.operations import FACTORIES, FORBIDDEN_KEYWORDS, OPERATIONS
+from secagg_fl.model.graph import aten, operations
 from secagg_fl.model.graph.schema import (
     CALL_LAYER,
+    EXPORTED,
     READ_TENSOR,
     GraphError,
     Node,
@@ -35,13 +36,15 @@ Getter = Callable[[list[Any]], Any]
 class Interpreter:
     """Holds paths and no modules, so it serves any copy of the model, and sees a layer that was replaced."""
 
-    def __init__(self, program: Program, modules: dict[int, Path], tensors: dict[int, Path]) -> None:
-        self._inputs = program.inputs
+    def __init__(
+        self, program: Program, version: int, modules: dict[int, Path], tensors: dict[int, Path]
+    ) -> None:
+        self.inputs = program.inputs
         self._contrary = [modules[number] for number in program.contrary]
         self._a_tensor = next(iter(tensors.values()), None)
         self._output = _getter(program.output, flat=False)
         self._steps = [
-            (number, _step(node, modules, tensors), finished)
+            (number, _step(node, version, modules, tensors), finished)
             for number, (node, finished) in enumerate(
                 zip(program.nodes, _last_uses(program), strict=True), len(program.inputs)
             )
@@ -55,7 +58,7 @@ class Interpreter:
             _module_at(root, path).training = not mode
 
     def run(self, root: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if kwargs or len(args) != len(self._inputs):
+        if kwargs or len(args) != len(self.inputs):
             args = self._bind(args, kwargs)
         values = [*args, *[None] * len(self._steps), self._device(root, args), root]
         for number, step, finished in self._steps:
@@ -65,11 +68,11 @@ class Interpreter:
         return self._output(values)
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        by_name = self._inputs[len(args) :]
-        if len(args) > len(self._inputs) or set(by_name) != set(kwargs):
+        by_name = self.inputs[len(args) :]
+        if len(args) > len(self.inputs) or set(by_name) != set(kwargs):
             raise TypeError(
-                f"the model takes exactly ({', '.join(self._inputs)}); optional arguments of its forward "
-                "stay at their defaults when it travels"
+                f"the model takes exactly ({', '.join(self.inputs)}); optional arguments of its forward "
+                "stay at their defaults when it travels, unless the job's `example` has them"
             )
         return (*args, *(kwargs[name] for name in by_name))
 
@@ -113,25 +116,31 @@ def _copy_tensor(path: Path, root: nn.Module, /) -> torch.Tensor:
     return _read_tensor(path, root).clone()
 
 
-def _step(node: Node, modules: dict[int, Path], tensors: dict[int, Path]) -> Getter:
-    args, kwargs = node.args, dict(node.kwargs)
-    require(FORBIDDEN_KEYWORDS.isdisjoint(kwargs), "an operation has a keyword that is not allowed")
-    if node.operation in FACTORIES or "device" in kwargs:
-        kwargs["device"] = SiteDevice()
+def _step(node: Node, version: int, modules: dict[int, Path], tensors: dict[int, Path]) -> Getter:
+    args, kwargs = node.args, node.kwargs
     function: Callable[..., Any]
     if node.target is None:
-        require(node.operation in OPERATIONS, f"the operation {quoted(node.operation)} is not allowed")
         if node.operation.startswith(("python.", "math.", "Tensor.", "attribute.")):
             # Python worked out anything else while the model was traced.
-            require(list(results_in(args)), f"{node.operation} is applied to constants only")
-        function = OPERATIONS[node.operation]
+            require(list(results_in(args)), f"{quoted(node.operation)} is applied to constants only")
+        function, args, kwargs = (aten if version == EXPORTED else operations).allowed_call(node)
     elif node.operation == CALL_LAYER:
+        kwargs = operations.checked_keywords(node)
         function, args = partial(_call_layer, modules[node.target]), (Ref(_ROOT), *args)
     else:
         require(not args and not kwargs, "reading a tensor takes no arguments")
         read = _read_tensor if node.operation == READ_TENSOR else _copy_tensor
         function, args = partial(read, tensors[node.target]), (Ref(_ROOT),)
-    return _call(torch.no_grad()(function) if node.no_grad else function, args, kwargs)
+    step = _call(torch.no_grad()(function) if node.no_grad else function, args, kwargs)
+    return step if node.autocast is None else partial(_with_autocast, node.autocast, step)
+
+
+def _with_autocast(dtype: torch.dtype, step: Getter, values: list[Any]) -> Any:
+    device, is_on = values[_DEVICE].type, dtype != torch.float32
+    if not torch.amp.is_autocast_available(device) or not (is_on or torch.is_autocast_enabled(device)):
+        return step(values)
+    with torch.autocast(device, dtype if is_on else None, enabled=is_on):
+        return step(values)
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Getter:

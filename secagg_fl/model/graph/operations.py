@@ -1,4 +1,4 @@
-"""Every function, tensor method and attribute that a graph may name.
+"""Every function, tensor method and attribute that a traced graph may name.
 
 Left out on purpose: whatever reaches files, raw memory (as_strided, set_, resize_, data_ptr), global state
 (seeds, defaults), the autograd engine (backward, hooks) or a Python callable (apply_, map_).
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from secagg_fl.model.graph import guarded
+from secagg_fl.model.graph.schema import Node, SiteDevice, quoted, require
 
 # Allowed as `torch.name`, `Tensor.name` and `Tensor.name_`, wherever torch has that form.
 _TENSOR_OPERATIONS = """
@@ -129,3 +130,16 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 FORBIDDEN_KEYWORDS = frozenset({"out", "pin_memory"})  # `out` resizes the tensor that it is given
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+def allowed_call(node: Node) -> Call:
+    require(node.operation in OPERATIONS, f"the operation {quoted(node.operation)} is not allowed")
+    return OPERATIONS[node.operation], node.args, checked_keywords(node)
+
+
+def checked_keywords(node: Node) -> dict[str, Any]:
+    require(FORBIDDEN_KEYWORDS.isdisjoint(node.kwargs), "an operation has a keyword that is not allowed")
+    takes_device = node.operation in FACTORIES or "device" in node.kwargs
+    return node.kwargs | ({"device": SiteDevice()} if takes_device else {})

@@ -15,6 +15,7 @@ from secagg_fl.model.graph.schema import (
     BLOCK,
     CALL_LAYER,
     DEFAULT_LIMITS,
+    EXPORTED,
     Graph,
     GraphError,
     Limits,
@@ -38,20 +39,27 @@ class Block(nn.Module):
 class RebuiltModel(nn.Module):
     """The root, which runs the program of its current mode."""
 
-    def __init__(self, train: Interpreter, evaluate: Interpreter, watch: EditWatch) -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self._interpreters = {True: train, False: evaluate}
-        self._edit_watch = watch
+        paths = schema.paths(graph)
+        self._interpreters = {
+            mode: Interpreter(p, graph.version, *paths) for mode, p in graph.programs.items()
+        }
+        self._edit_watch = EditWatch(graph, CONTAINERS)
         self._trains = True  # `training` may be contrary, like any other module's
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         self._edit_watch.check(self, self._trains)
-        return self._interpreters[self._trains].run(self, args, kwargs)
+        interpreter = self._interpreters["train" if self._trains else "eval"]
+        if not self._trains and len(args) + len(kwargs) < len(interpreter.inputs):
+            interpreter = self._interpreters.get("predict", interpreter)
+        output = interpreter.run(self, args, kwargs)
+        return with_attributes(output) if self._edit_watch.graph.version == EXPORTED else output
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self._trains = mode
-        self._interpreters[mode].set_contrary_modes(self, mode)
+        self._interpreters["train" if mode else "eval"].set_contrary_modes(self, mode)
         return self
 
 
@@ -87,6 +95,20 @@ def rebuild(graph: bytes, limits: Limits = DEFAULT_LIMITS) -> nn.Module:
         return modules[-1]
 
 
+def graph_of(model: nn.Module) -> Graph | None:
+    """That of a rebuilt model, unless it is one built-in layer."""
+    return model._edit_watch.graph if isinstance(model, RebuiltModel) else None
+
+
+def with_attributes(output: Any) -> Any:
+    """Lets a dict be read as `output.logits` too, as a Hugging Face model's can."""
+    if not isinstance(output, dict):
+        return output
+    output = OrderedDict(output)
+    vars(output).update({k: v for k, v in output.items() if isinstance(k, str) and not hasattr(output, k)})
+    return output
+
+
 def doubtful_edits(model: nn.Module) -> list[str]:
     """What was done to a rebuilt model that its forward may have passed over."""
     return sorted(model._edit_watch.doubts) if isinstance(model, RebuiltModel) else []
@@ -116,7 +138,10 @@ def assemble(graph: Graph) -> list[nn.Module]:
     runnable: set[int] = set()  # modules that work without a program
     for number, spec in enumerate(graph.modules):
         children = {name: modules[child] for name, child in spec.children.items()}
-        if spec.kind in layers.LAYERS:
+        if graph.version == EXPORTED:
+            require(spec.kind == BLOCK and _is_label(spec.settings), "an exported module is malformed")
+            module: nn.Module = RebuiltModel(graph) if spec is graph.modules[-1] else Block()
+        elif spec.kind in layers.LAYERS:
             with only_graph_errors(f"layer {quoted('.'.join(module_paths[number]))}: "):
                 module = layers.construct(spec, children)
                 _empty_layer(module, spec, graph.tensors, runnable)
@@ -146,9 +171,11 @@ def _check_calls(graph: Graph) -> None:
 def _root(graph: Graph) -> nn.Module:
     kind = graph.modules[-1].kind
     require(kind in ROOTS, f"a {kind} cannot be the root")
-    paths = schema.paths(graph)
-    train, evaluate = (Interpreter(program, *paths) for program in graph.programs.values())
-    return ROOTS[kind](train, evaluate, EditWatch(graph, CONTAINERS))
+    return ROOTS[kind](graph)
+
+
+def _is_label(settings: dict[str, Any]) -> bool:
+    return settings.keys() == {"class"} and isinstance(settings["class"], str)
 
 
 def _allocate(spec: TensorRecord, device: str) -> torch.Tensor:

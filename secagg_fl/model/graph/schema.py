@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import msgpack
 import torch
 
-VERSION = 1
+TRACED, EXPORTED = 1, 2  # the versions: of calls to layers and functions, and of ATen operators
 
 # Operations that take a module or a tensor of the model as their target.
 BLOCK = "Module"  # the kind of a module of the user's own class
@@ -216,7 +216,15 @@ class Node(NamedTuple):
     target: int | None
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    no_grad: bool
+    no_grad: bool = False
+    # Only in version 2.
+    autocast: torch.dtype | None = None  # within the model's own block; float32 turns it off
+    module: int | None = None  # whose forward it came from. Only the summary reads it
+
+    @property
+    def name(self) -> str:
+        """Without the namespace, or an operator's overload."""
+        return self.operation.split(".")[:2][-1]
 
 
 class Program(NamedTuple):
@@ -233,33 +241,44 @@ class Graph(NamedTuple):
 
     tensors: list[TensorRecord]
     modules: list[ModuleRecord]  # children before their parents, so the root is last
-    programs: dict[str, Program]  # "train" and "eval"; empty if the root is a built-in layer
+    programs: dict[str, Program]  # by mode; empty if the root is a built-in layer
+    version: int = TRACED
+
+
+# "predict" is eval mode without the labels, for a model that takes them to work out its own loss.
+_MODES = {TRACED: ([], ["train", "eval"]), EXPORTED: (["train", "eval"], ["train", "eval", "predict"])}
 
 
 def encode(graph: Graph) -> bytes:
     packed: bytes = msgpack.packb(
         {
-            "version": VERSION,
+            "version": graph.version,
             "tensors": [(NAMES[spec.dtype], *spec[1:]) for spec in graph.tensors],
             "modules": [(spec.kind, _encode_named(spec.settings), *spec[2:]) for spec in graph.modules],
-            "programs": {mode: _encode_program(program) for mode, program in graph.programs.items()},
+            "programs": {mode: _encode_program(each, graph.version) for mode, each in graph.programs.items()},
         }
     )
     return packed
 
 
-def encode_node(node: Node) -> tuple[Any, ...]:
+def encode_node(node: Node, version: int = TRACED) -> tuple[Any, ...]:
     args = [encode_value(arg) for arg in node.args]
-    return (node.operation, node.target, args, _encode_named(node.kwargs), node.no_grad)
+    more = (node.autocast and NAMES[node.autocast], node.module) if version == EXPORTED else ()
+    return (node.operation, node.target, args, _encode_named(node.kwargs), node.no_grad, *more)
 
 
-def _encode_program(program: Program) -> tuple[Any, ...]:
-    nodes = [encode_node(node) for node in program.nodes]
+def _encode_program(program: Program, version: int) -> tuple[Any, ...]:
+    nodes = [encode_node(node, version) for node in program.nodes]
     return (program.inputs, nodes, encode_value(program.output), program.contrary)
 
 
 def _encode_named(named: dict[str, Any]) -> dict[str, Any]:
     return {name: encode_value(value) for name, value in named.items()}
+
+
+def version_of(own: bytes) -> int:
+    """Of a graph that was made here."""
+    return int(msgpack.unpackb(own)["version"])
 
 
 def decode(data: bytes, limits: Limits) -> Graph:
@@ -269,18 +288,18 @@ def decode(data: bytes, limits: Limits) -> Graph:
     except (ValueError, msgpack.UnpackException):
         raise GraphError("the graph is not valid msgpack") from None
     match document:
-        case {"version": int(version)} if version != VERSION:
-            raise GraphError(f"the graph has format {version}, and this secagg-fl reads format {VERSION}")
-        case {"version": int(), "tensors": [*tensors], "modules": [*modules], "programs": {**programs}} if (
-            modules and len(document) == 4 and list(programs) in ([], ["train", "eval"])
+        case {"version": int(version)} if version not in _MODES:
+            raise GraphError(f"the graph has format {version}, and this secagg-fl reads up to {max(_MODES)}")
+        case {"version": int(v), "tensors": [*tensors], "modules": [*modules], "programs": {**programs}} if (
+            modules and len(document) == 4 and list(programs) in _MODES[v]
         ):
-            return _Decoder(limits, len(tensors), len(modules)).graph(tensors, modules, programs)
+            return _Decoder(limits, v, len(tensors), len(modules)).graph(tensors, modules, programs)
     raise GraphError("the graph is malformed")
 
 
 class _Decoder:
-    def __init__(self, limits: Limits, tensors: int, modules: int) -> None:
-        self._limits = limits
+    def __init__(self, limits: Limits, version: int, tensors: int, modules: int) -> None:
+        self._limits, self._version = limits, version
         self._targets = {CALL_LAYER: modules, READ_TENSOR: tensors, COPY_TENSOR: tensors}
         self._tensors = tensors
         self._modules = modules
@@ -295,8 +314,9 @@ class _Decoder:
         module_specs = [self._module(entry, number) for number, entry in enumerate(modules)]
         self._check_tree(module_specs)
         decoded = {mode: self._program(entry) for mode, entry in programs.items()}
-        require(len({program.inputs for program in decoded.values()}) <= 1, "the modes take different inputs")
-        return Graph(tensor_specs, module_specs, decoded)
+        inputs = {program.inputs for mode, program in decoded.items() if mode != "predict"}
+        require(len(inputs) <= 1, "the modes take different inputs")
+        return Graph(tensor_specs, module_specs, decoded, self._version)
 
     def _tensor(self, entry: Any) -> TensorRecord:
         match entry:
@@ -360,12 +380,18 @@ class _Decoder:
 
     def _node(self, entry: Any, results: int) -> Node:
         match entry:
-            case [str(operation), target, [*args], {**kwargs}, bool(no_grad)]:
+            case [str(operation), target, [*args], {**kwargs}, bool(no_grad), *more]:
                 targets = self._targets.get(operation)
                 known = target is None if targets is None else _below(target, targets)
                 require(known, "an operation has a target that does not exist")
                 decoded = tuple(decode_value(arg, results, self._limits) for arg in args)
-                return Node(operation, target, decoded, self._named(kwargs, results), no_grad)
+                node = Node(operation, target, decoded, self._named(kwargs, results), no_grad)
+                match self._version, *more:
+                    case [1]:
+                        return node
+                    case [2, None | "float32" | "float16" | "bfloat16" as autocast, module]:
+                        if module is None or _below(module, self._modules):
+                            return node._replace(autocast=autocast and DTYPES[autocast], module=module)
         raise GraphError("an operation is malformed")
 
     def _named(self, named: dict[Any, Any], results: int) -> dict[str, Any]:

@@ -2,14 +2,20 @@
 
 import hashlib
 import math
+import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
+
+import torch
 
 from secagg_fl.model.graph import schema
 from secagg_fl.model.graph.rebuilding import assemble, only_graph_errors
 from secagg_fl.model.graph.schema import (
     CALL_LAYER,
     DEFAULT_LIMITS,
+    EXPORTED,
     NAMES,
     READ_TENSOR,
     Graph,
@@ -30,9 +36,8 @@ def summarise(graph: bytes, limits: Limits = DEFAULT_LIMITS) -> str:
     with only_graph_errors():
         decoded = schema.decode(graph, limits)
         assemble(decoded)
-        return "\n".join(
-            [f"Architecture (SHA-256): {hashlib.sha256(graph).hexdigest()}", *_Text(decoded).lines()]
-        )
+        text = (_ExportedText if decoded.version == EXPORTED else _Text)(decoded)
+        return "\n".join([f"Architecture (SHA-256): {hashlib.sha256(graph).hexdigest()}", *text.lines()])
 
 
 class _Text:
@@ -47,6 +52,9 @@ class _Text:
         yield f"Parameters: {parameters:,} ({trainable:,} trainable)"
         yield f"Values in buffers and constants: {_count(tensors) - parameters:,}"
         yield ""
+        yield from self._architecture()
+
+    def _architecture(self) -> Iterator[str]:
         yield "Layers:"
         yield from self._module(len(self._graph.modules) - 1, ())
         if not self._graph.programs:
@@ -63,10 +71,17 @@ class _Text:
         if self._modules[number] != path:
             yield f"{label}: the same as {_path(self._modules[number])}"
             return
-        yield f"{label}: {spec.kind}({_arguments((), spec.settings)})"
+        yield f"{label}: {self._heading(number)}"
         for name, slot in spec.slots.items():
             yield f"{indent}  {_name(name)}: {self._tensor(slot, (*path, name))}"
-        for name, child in spec.children.items():
+        yield from self._children(spec.children, path)
+
+    def _heading(self, number: int) -> str:
+        spec = self._graph.modules[number]
+        return f"{spec.kind}({_arguments((), spec.settings)})"
+
+    def _children(self, children: dict[str, int], path: Path) -> Iterator[str]:
+        for name, child in children.items():
             yield from self._module(child, (*path, name))
 
     def _tensor(self, slot: Slot, path: Path) -> str:
@@ -95,6 +110,50 @@ class _Text:
         if node.operation == CALL_LAYER:
             return f"{_path(self._modules[node.target])}({arguments})"
         return _path(self._tensors[node.target]) + ("" if node.operation == READ_TENSOR else ".clone()")
+
+
+class _ExportedText(_Text):
+    """Thousands of operators are not read one by one, so they are counted, in all and for each module."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._operators: dict[int | None, list[Node]] = defaultdict(list)
+        for node in graph.programs["train"].nodes:
+            self._operators[node.module].append(node)
+
+    def _architecture(self) -> Iterator[str]:
+        yield "Inputs:"
+        for node in self._graph.programs["train"].nodes:
+            match node.operation, *node.args[1:]:
+                case "expect.input", str(name), torch.dtype() as dtype, tuple(shape), tuple(free):
+                    sizes = ("any" if axis in free else _value(size) for axis, size in enumerate(shape))
+                    yield f"  {_name(name)}: {NAMES[dtype]} [{', '.join(sizes)}]"
+        yield ""
+        yield "Modules, as the coordinator names them, with what each is said to compute in training:"
+        yield from self._module(len(self._graph.modules) - 1, ())
+        for mode, program in self._graph.programs.items():
+            yield ""
+            yield f"All the operators that run in {mode} mode:"
+            yield from textwrap.wrap(_tally(program.nodes), 100, initial_indent="  ", subsequent_indent="  ")
+
+    def _heading(self, number: int) -> str:
+        label, tally = ascii(self._graph.modules[number].settings["class"]), _tally(self._operators[number])
+        return label[1:-1] + f"  -> {tally}" * bool(tally)
+
+    def _children(self, children: dict[str, int], path: Path) -> Iterator[str]:
+        """A run of alike layers is shown once."""
+        shown = [(name, list(self._module(child, (*path, name)))) for name, child in children.items()]
+        for _, run in groupby(shown, lambda each: [each[1][0].partition(": ")[2], *each[1][1:]]):
+            (first, lines), *others = run
+            yield from lines
+            if others:
+                names = ", ".join(_name(name) for name, _ in others)
+                yield f"{'  ' * (len(path) + 2)}{names}: like {_name(first)}, with tensors of their own"
+
+
+def _tally(nodes: list[Node]) -> str:
+    counts = Counter(node.name for node in nodes if node.operation.startswith("aten."))
+    return ", ".join(name + f" x{count}" * (count > 1) for name, count in counts.items())
 
 
 def _count(tensors: list[TensorRecord]) -> int:

@@ -1,6 +1,7 @@
 """The latest scores, how they moved from round to round, and a classifier's curves and classes."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -34,6 +35,11 @@ class Metric(NamedTuple):
 
 
 _KNOWN = {  # the most telling first
+    "dice": Metric("Dice", "The overlap with the real masks, as a mean over the classes. 1 is perfect."),
+    "iou": Metric("IoU", "That overlap over the union, as a mean over the classes. 1 is perfect."),
+    "perplexity": Metric(
+        "Perplexity", "Among how many tokens the model is in effect guessing. 1 is perfect."
+    ),
     "accuracy": Metric("Accuracy", "How many predictions were right.", True),
     "auroc": Metric("AUROC", "How often a case scores above a non-case. 0.5 is guessing, 1 is perfect."),
     "recall": Metric("Recall", "Of the real cases, how many the model found (sensitivity).", True),
@@ -112,6 +118,8 @@ def _scored(source: str, history: Sequence[Record]) -> _Scored | None:
 
 def _metrics(tables: Sequence[Mapping[str, Any]]) -> dict[str, Metric]:
     keys = {key for table in tables for key in table} - {"examples"}
+    if "iou" in keys:  # the table of classes has these
+        keys = {key for key in keys if not re.fullmatch(r"(dice|iou)_\d+", key)}
     known = {key: metric for key, metric in _KNOWN.items() if key in keys}
     return known | {key: Metric(key) for key in sorted(keys - known.keys())}
 

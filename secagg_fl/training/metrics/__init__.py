@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from secagg_fl.model.losses import Loss
-from secagg_fl.training.metrics import classes, multi_label, regression, slots
+from secagg_fl.training.metrics import classes, multi_label, overlap, regression, slots
 
 __all__ = ["Counts", "read_counts", "read_slots"]
 
@@ -21,13 +21,17 @@ class Counts:
     """Adds up, batch by batch, the counts that suit a loss."""
 
     def __init__(self, loss: Loss) -> None:
+        self.has_masks = False
+        self._loss = loss
         self._counts = regression.Errors() if loss.output == "value" else classes.Predictions(loss)
         self._labels = multi_label.Labels(loss) if loss.is_binary else None
         self._waiting: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @torch.no_grad()
-    def add(self, output: torch.Tensor, target: torch.Tensor) -> None:
-        """Takes one batch, as `Loss.align` returns it."""
+    def add(self, output: torch.Tensor, target: torch.Tensor, loss: Loss | None = None) -> None:
+        """Takes one batch, as `Loss.align` returns it. `loss` is the form that suits this output."""
+        if loss and loss.output != self._loss.output:
+            self._loss, self._counts, self._waiting = loss, classes.Predictions(loss), []
         if self._waiting and any(
             a.shape != b.shape for a, b in zip(self._waiting[0], (output, target), strict=True)
         ):
@@ -42,10 +46,13 @@ class Counts:
 
     def slots(self) -> dict[str, float]:
         """The same values, under names that depend on the loss alone."""
+        if self._loss.output is None:
+            return {}
         kind = regression if isinstance(self._counts, regression.Errors) else classes
         values = list(self.fields().values())
         by_label = self._labels.slots() if self._labels else {}
-        return slots.fill(kind.SLOT, kind.SLOTS, self._counts.width, values) | by_label
+        masks = {overlap.MASKS: 1} if self.has_masks else {}
+        return slots.fill(kind.SLOT, kind.SLOTS, self._counts.width, values) | by_label | masks
 
     def _count_waiting(self) -> None:
         if self._waiting:
@@ -59,7 +66,8 @@ class Counts:
 def read_slots(words: Mapping[str, int]) -> tuple[dict[str, float], dict[str, Any]]:
     named = slots.name_totals(words, classes.SLOT, classes.names)
     pooled = read_counts(named or slots.name_totals(words, regression.SLOT, regression.names))
-    return multi_label.by_label(words, *pooled)
+    metrics, details = multi_label.by_label(words, *pooled)
+    return metrics | (overlap.read(details) if overlap.MASKS in words else {}), details
 
 
 def read_counts(words: Mapping[str, int]) -> tuple[dict[str, float], dict[str, Any]]:

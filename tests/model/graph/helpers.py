@@ -4,9 +4,9 @@ from torch.utils._pytree import tree_flatten
 from secagg_fl.model.graph import describe, rebuild
 
 
-def send(model):
+def send(model, example=None):
     """What a site does with a description."""
-    graph, constants = describe(model)
+    graph, constants = describe(model, example)
     rebuilt = rebuild(graph)
     rebuilt.load_state_dict(model.state_dict())
     for name, tensor in constants.items():

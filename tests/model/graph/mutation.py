@@ -7,11 +7,13 @@ from functools import cache
 
 import msgpack
 import torch
+from torch.utils._pytree import tree_leaves
 
-from secagg_fl.model.graph import GraphError, Limits, describe, rebuild, summarise
+from secagg_fl.model.graph import GraphError, Limits, aten, describe, rebuild, summarise
 from secagg_fl.model.graph.layers import LAYERS
 from secagg_fl.model.graph.operations import OPERATIONS
 from secagg_fl.model.graph.schema import NAMED_VALUES
+from tests.model.graph.exported_zoo import EXPORTED, example_of
 from tests.model.graph.zoo import ZOO
 
 LIMITS = Limits(max_nodes=2_000, max_parameters=100_000)
@@ -20,6 +22,15 @@ SMALL += ["", "cpu", "a.b", "\x1b[2J", b"x"]
 SMALL += [[], {}, ["tuple"], ["tuple", 1, 2], ["list", 0], ["slice", None, 1, None], ["spread", 1]]
 SMALL += [["result", n] for n in range(6)] + [["named", name] for name in NAMED_VALUES]
 HUGE = [10**12, 2**63 - 1, -(2**63), 2**64 - 1, 1e308, "%99999999999d", ["tuple", "a", 10**12]]
+WHOLE = [0, 1, 1, 1, 1, 2, 2, 3, -1, -1, 7, 2**31, 2**63 - 1, -(2**63)]
+BY_TYPE = {
+    **dict.fromkeys(["int", "SymInt"], WHOLE),
+    "float": [0.0, 0.5, 1.0, 2.0, -1.0, 1e30, float("nan"), float("inf")],
+    "number": [*WHOLE, 0.5, float("nan")],
+    "bool": [True, False],
+    "str": ["mean", "sum", "constant", "reflect", "circular", "same", "floor", "linear", "ij,jk", "L", "fro"],
+    "ScalarType": [["named", name] for name in ("float32", "int64", "bool", "float16")],
+}
 NAMES = [
     "weight",
     "bias",
@@ -35,9 +46,12 @@ NAMES = [
 
 
 @cache
-def seeds():
-    """Each model of the zoo as (its unpacked graph, inputs that fit it)."""
+def seeds(exported=False):
+    """Each model of a zoo as (its unpacked graph, inputs that fit it)."""
     torch.manual_seed(0)
+    if exported:
+        pairs = [(make(), inputs(2)) for make, inputs in EXPORTED.values()]
+        return [(msgpack.unpackb(describe(model, example_of(x)).graph), x) for model, x in pairs]
     return [(msgpack.unpackb(describe(make()).graph), inputs(2)) for make, inputs in ZOO.values()]
 
 
@@ -49,13 +63,13 @@ def places(value):
             yield from places(value[key])
 
 
-def mutant(below, atoms):
+def mutant(below, atoms, exported=False):
     """A damaged graph, and inputs for it. `below(n)` supplies each choice."""
 
     def pick(options):
         return options[below(len(options))]
 
-    document, inputs = pick(seeds())
+    document, inputs = pick(seeds(exported))
     document = copy.deepcopy(document)
     nodes = [node for program in document["programs"].values() for node in program[1]]
     modules = list(document["modules"])
@@ -69,7 +83,10 @@ def mutant(below, atoms):
             if action <= 3:
                 container[key] = copy.deepcopy(pick(atoms))
             elif action == 4 and nodes:
-                pick(nodes)[:2] = pick(list(OPERATIONS)), None
+                pick(nodes)[:2] = (
+                    pick([*aten.FUNCTIONS, *aten.operators()] if exported else list(OPERATIONS)),
+                    None,
+                )
             elif action == 5:
                 pick(modules)[0] = pick(list(LAYERS))
             elif action == 6:
@@ -80,6 +97,39 @@ def mutant(below, atoms):
             else:
                 del container[key]
     return msgpack.packb(document), inputs
+
+
+def operator_call(below, name=None):
+    """A graph of one operator, with arguments of the right types and of sizes that nearly fit, and its inputs."""
+
+    def pick(options):
+        return options[below(len(options))]
+
+    inputs, side, axes = [], pick([1, 2, 3, 4]), below(6)
+
+    def tensor():
+        shape = [side if below(5) else pick([0, 1, 2, 5]) for _ in range(axes if below(2) else below(5))]
+        dtype = pick([torch.float32] * 5 + [torch.int64] * 2 + [torch.bool, torch.complex64])
+        inputs.append(torch.full(shape, pick([0, 1, 1, 1, -1, 1000, -(2**63)])).to(dtype))
+        inputs[-1].requires_grad_(dtype == torch.float32 and bool(below(4)))
+        return ["result", len(inputs) - 1]
+
+    def value(kind):
+        if kind.startswith("Optional["):
+            return value(kind[9:-1]) if below(3) else None
+        if kind.startswith("List["):
+            return ["tuple", *(value(kind[5:-1]) for _ in range(pick([0, 1, 1, 2, 2, 2, 3, 4, 4, 8])))]
+        if kind == "Tensor":
+            return tensor()
+        return pick(BY_TYPE.get(kind, [None]))
+
+    name = name or pick(list(aten.operators()))
+    given = aten.operators()[name]._schema.arguments
+    kwargs = {a.name: value(str(a.real_type)) for a in given if not a.has_default_value() or below(2)}
+    names = [f"x{place}" for place in range(len(inputs))]
+    program = [names, [[name, None, [], kwargs, False, None, None]], ["result", len(inputs)], []]
+    modules, programs = [["Module", {"class": ""}, {}, {}]], {"train": program, "eval": program}
+    return msgpack.packb({"version": 2, "tensors": [], "modules": modules, "programs": programs}), inputs
 
 
 def exercise(graph, inputs):
@@ -99,7 +149,8 @@ def exercise(graph, inputs):
         for training in (True, False):
             model.train(training)
             try:
-                model(*copy.deepcopy(inputs))
+                outputs = tree_leaves(model(*copy.deepcopy(inputs)))
+                sum(t.abs().sum() for t in outputs if torch.is_tensor(t) and t.requires_grad).backward()
             except MemoryError:
                 raise  # Python's own allocations must be bounded; torch's raise RuntimeError
             except Exception:

@@ -58,7 +58,7 @@ MALFORMED = [
     ("msgpack", b"\xdd\xff\xff\xff\xff"),
     ("malformed", msgpack.packb([1])),
     ("malformed", graph(extra=1)),
-    ("format 2", graph(version=2)),
+    ("format 3", graph(version=3)),
     *(
         ("not allowed", graph(node(name, X)))
         for name in (
@@ -180,7 +180,8 @@ def test_a_summary_quotes_received_text():
     assert "'w: frozen': parameter" in summarise(holding("w: frozen"))
 
 
-def test_mutated_graphs_are_refused_or_run():
+@pytest.mark.parametrize("exported", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_mutated_graphs_are_refused_or_run(exported):
     outcomes = []
 
     # Huge numbers are left to the fuzz target, which runs under a memory cap.
@@ -193,7 +194,7 @@ def test_mutated_graphs_are_refused_or_run():
     )
     @given(st.randoms(use_true_random=True))
     def check(rng):
-        outcomes.append(exercise(*mutant(rng.randrange, SMALL)))
+        outcomes.append(exercise(*mutant(rng.randrange, SMALL, exported)))
 
     check()
     assert outcomes.count(True) >= 20

@@ -9,7 +9,18 @@ from torch.nn.utils import parametrize
 
 from secagg_fl.model.graph import layers, schema
 from secagg_fl.model.graph.rebuilding import CONTAINERS, ROOTS
-from secagg_fl.model.graph.schema import BLOCK, NAMES, Graph, ModuleRecord, Program, Slot, TensorRecord
+from secagg_fl.model.graph.schema import (
+    BLOCK,
+    EXPORTED,
+    LONGEST_TEXT,
+    NAMES,
+    TRACED,
+    Graph,
+    ModuleRecord,
+    Program,
+    Slot,
+    TensorRecord,
+)
 from secagg_fl.model.graph.tracing.refusal import Untraceable, is_library, join, layer_name
 from secagg_fl.model.sharing import overlapping
 
@@ -22,6 +33,8 @@ _HOOK_REGISTRIES = {name for name in vars(nn.Module()) if name.endswith("_hooks"
 
 class Inventory:
     """Lists in the graph's order: children before their parents, so the root is last."""
+
+    version = TRACED
 
     def __init__(self, model: nn.Module) -> None:
         self.modules: list[nn.Module] = []
@@ -57,7 +70,7 @@ class Inventory:
             )
             for tensor in self.tensors
         ]
-        return Graph(tensors, self.specs, programs)
+        return Graph(tensors, self.specs, programs, self.version)
 
     def constants(self) -> dict[str, torch.Tensor]:
         state = self._state()
@@ -73,12 +86,11 @@ class Inventory:
                 raise Untraceable(f"{layer_name(path)} is one of its own parents")
             return number
         self._module_numbers[id(module)] = None
-        if problem := _problem_with_module(module):
+        if problem := _problem_with_any_module(module) or self._problem(module):
             raise Untraceable(f"{layer_name(path)} {problem}")
-        kind = _kind(module, is_root=not path)
         slots = {
             name: Slot(self._add_tensor(tensor, join(path, name)), persistent)
-            for name, tensor, persistent in _own_tensors(module)
+            for name, tensor, persistent in self._own_tensors(module)
         }
         children = {
             name: self._add_module(child, join(path, name))
@@ -88,10 +100,23 @@ class Inventory:
         self._module_numbers[id(module)] = len(self.modules)
         self.modules.append(module)
         self.paths.append(path)
-        self.specs.append(ModuleRecord(kind, _settings(kind, module, path), slots, children))
-        if kind in layers.LAYERS:
+        self.specs.append(ModuleRecord(*self._kind_and_settings(module, path), slots, children))
+        if self.specs[-1].kind in layers.LAYERS:
             self._check_parts(self.specs[-1], path)
         return len(self.modules) - 1
+
+    def _problem(self, module: nn.Module) -> str | None:
+        return _problem_with_module(module)
+
+    def _kind_and_settings(self, module: nn.Module, path: str) -> tuple[str, dict[str, Any]]:
+        kind = _kind(module, is_root=not path)
+        return kind, _settings(kind, module, path)
+
+    def _own_tensors(self, module: nn.Module) -> list[tuple[str, torch.Tensor, bool]]:
+        loose = [
+            (name, value, False) for name, value in vars(module).items() if isinstance(value, torch.Tensor)
+        ]
+        return [*_registered_tensors(module), *loose]
 
     def _check_parts(self, spec: ModuleRecord, path: str) -> None:
         for child in spec.children.values():
@@ -122,15 +147,42 @@ class Inventory:
                 )
 
 
+class ExportInventory(Inventory):
+    """Here a module only holds tensors, under a label. Export records what its forward and its hooks do."""
+
+    version = EXPORTED
+
+    def number_at(self, path: str) -> int:
+        owner, _, name = path.rpartition(".")
+        number = self._module_numbers[id(self.modules[-1].get_submodule(owner))]
+        if number is None or name not in self.specs[number].slots:
+            raise Untraceable(f"forward registers '{path}' (do that in __init__)")
+        return self.specs[number].slots[name].tensor
+
+    def _problem(self, module: nn.Module) -> str | None:
+        if module._backward_hooks or module._backward_pre_hooks:
+            return "has backward hooks, which are code (remove them; `clip_norm` clips gradients)"
+        return None
+
+    def _kind_and_settings(self, module: nn.Module, path: str) -> tuple[str, dict[str, Any]]:
+        is_builtin = is_library(
+            type(module).extra_repr.__module__
+        )  # another's text may differ from run to run
+        label = f"{type(module).__name__}({module.extra_repr() * is_builtin})"
+        return BLOCK, {"class": " ".join(label.removesuffix("()").split())[:LONGEST_TEXT]}
+
+    def _own_tensors(self, module: nn.Module) -> list[tuple[str, torch.Tensor, bool]]:
+        return _registered_tensors(module)
+
+
 def _is_global_hooks(name: str) -> bool:
     return name.startswith(("_global_forward", "_global_backward")) and name.endswith("_hooks")
 
 
-def _own_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor, bool]]:
+def _registered_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor, bool]]:
     found = [
         *((name, tensor, True) for name, tensor in module._parameters.items()),
         *((n, tensor, n not in module._non_persistent_buffers_set) for n, tensor in module._buffers.items()),
-        *((name, value, False) for name, value in vars(module).items()),
     ]
     return [
         (name, tensor, persistent) for name, tensor, persistent in found if isinstance(tensor, torch.Tensor)
@@ -173,11 +225,15 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _problem_with_module(module: nn.Module) -> str | None:
+def _problem_with_any_module(module: nn.Module) -> str | None:
     if isinstance(module, torch.jit.ScriptModule) or type(module).__module__.startswith("torch._dynamo"):
         return "is compiled (pass the plain module)"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
         return "is lazy and has no shapes yet (run one batch through the model first)"
+    return None
+
+
+def _problem_with_module(module: nn.Module) -> str | None:
     if parametrize.is_parametrized(module):
         return "has a parametrization, such as weight_norm or spectral_norm"
     tracks = vars(module).get("track_running_stats")

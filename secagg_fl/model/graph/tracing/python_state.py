@@ -1,7 +1,8 @@
 """The plain Python objects that a model holds. A graph cannot carry changes to them."""
 
+import operator
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType, SimpleNamespace
@@ -73,10 +74,12 @@ class Snapshot:
             (path, value, value.copy()) for path, value in found if issubclass(type(value), np.ndarray)
         ]
 
-    def first_change(self, ignoring: str = "") -> str | None:
+    def first_change(self, ignoring: str = "", same: Callable[[Any, Any], bool] = operator.is_) -> str | None:
         for path, value, before in self._objects:
-            if changed := [key for key in _changed_keys(before, contents(value)) if key != ignoring]:
-                return _path_to(path, changed[0])
+            now = contents(value)
+            for key in _changed_keys(before, now):
+                if key != ignoring and not (key in before and key in now and same(before[key], now[key])):
+                    return _path_to(path, key)
         return next((path for path, now, before in self._arrays if now.tobytes() != before.tobytes()), None)
 
     def restore(self) -> None:

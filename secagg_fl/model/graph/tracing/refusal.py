@@ -2,7 +2,10 @@
 
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from types import FrameType
+
+import torch
 
 _NOT_THE_USERS = {"torch", "numpy", *sys.stdlib_module_names}
 _THIS_PACKAGE = __name__.removesuffix(".tracing.refusal")
@@ -20,10 +23,16 @@ def is_library(module_name: object) -> bool:
     return str(module_name).partition(".")[0] in _NOT_THE_USERS
 
 
+def is_library_file(name: str) -> bool:
+    return any(
+        Path(name).is_relative_to(Path(file).parents[up]) for file, up in ((torch.__file__, 0), (__file__, 1))
+    )
+
+
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The first of these frames that runs the user's code, as "file, line n: "."""
     for frame, line in frames:
-        if frame.f_code.co_name == "_run_forward" and is_ours(frame):
+        if frame.f_code.co_name in ("_run_forward", "pass_to") and is_ours(frame):
             break  # further out is only whoever called describe()
         if not is_ours(frame) and not is_library(frame.f_globals.get("__name__")):
             return f"{frame.f_code.co_filename}, line {line}: "

@@ -136,21 +136,21 @@ def trace(inventory: Inventory) -> dict[str, Program]:
     return {name: _with_constants(inventory, *pair) for name, pair in runs.items()}
 
 
-def _required_arguments(model: nn.Module) -> list[inspect.Parameter]:
+def required_arguments(model: nn.Module) -> list[inspect.Parameter]:
     if type(model).forward is nn.Module.forward:
         raise Untraceable("it has no forward")
     parameters = [p for p in inspect.signature(model.forward).parameters.values() if p.kind != p.VAR_KEYWORD]
     named = [p for p in parameters if p.default is p.empty and p.kind != p.VAR_POSITIONAL]
     if not named and parameters:
         raise Untraceable(
-            f"{_start_of_forward(model)}forward has no required argument, so its inputs are not known"
+            f"{start_of_forward(model)}forward has no required argument, so its inputs are not known"
         )
     return named
 
 
 def _run(inventory: Inventory, modes: tuple[bool, ...], grad: bool) -> _Run:
     model = inventory.modules[-1]
-    arguments = _required_arguments(model)
+    arguments = required_arguments(model)
     recorder = Recorder(inventory, len(arguments))
     stand_in = StandIn(inventory, recorder)
     root = stand_in.modules[-1]
@@ -168,7 +168,7 @@ def _run(inventory: Inventory, modes: tuple[bool, ...], grad: bool) -> _Run:
         recorder.check()
         if changed := before.first_change():
             raise Untraceable(
-                f"{_start_of_forward(_owner(model, changed))}forward changes '{changed}', and Python "
+                f"{start_of_forward(owner_of(model, changed))}forward changes '{changed}', and Python "
                 "state does not travel (update a buffer in place, as with .copy_())"
             )
     except Exception as error:
@@ -190,7 +190,7 @@ def _run_forward(root: nn.Module, arguments: list[inspect.Parameter], recorder: 
     try:
         return recorder.plain(output)
     except Untraceable as refusal:  # forward has returned, so no frame names it
-        raise Untraceable(f"{_start_of_forward(root)}{refusal}") from None
+        raise Untraceable(f"{start_of_forward(root)}{refusal}") from None
 
 
 def _random_state() -> tuple[Any, str]:
@@ -202,14 +202,14 @@ def _check_agreement(model: nn.Module, first: _Run, second: _Run) -> None:
     # Both, because another thread may have drawn a number during one.
     if first.drew_random_numbers and second.drew_random_numbers:
         raise Untraceable(
-            f"{_start_of_forward(model)}forward, or something that it calls, draws random numbers from "
+            f"{start_of_forward(model)}forward, or something that it calls, draws random numbers from "
             "Python or numpy (use torch's, such as torch.rand)"
         )
     if first.program.contrary != second.program.contrary:
         raise Untraceable("train() leaves some layers in a mode that depends on earlier calls")
     for position, (one, other) in enumerate(zip_longest(_fingerprints(first), _fingerprints(second))):
         if one != other:
-            line = first.lines[position] if position < len(first.lines) else _start_of_forward(model)
+            line = first.lines[position] if position < len(first.lines) else start_of_forward(model)
             raise Untraceable(
                 f"{line}forward does not do the same on every call: it depends on Python state, the clock, "
                 "random numbers or whether gradients are on"
@@ -237,7 +237,7 @@ def _with_constants(inventory: Inventory, first: _Run, second: _Run) -> Program:
     return first.program._replace(nodes=nodes)
 
 
-def _owner(model: nn.Module, path: str) -> nn.Module:
+def owner_of(model: nn.Module, path: str) -> nn.Module:
     """The innermost module along an attribute's path that has a forward of the user's."""
     owner: Any = model
     for name in path.split("."):
@@ -248,6 +248,6 @@ def _owner(model: nn.Module, path: str) -> nn.Module:
     return model
 
 
-def _start_of_forward(module: nn.Module) -> str:
+def start_of_forward(module: nn.Module) -> str:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return f"{code.co_filename}, line {code.co_firstlineno}: " if code else ""

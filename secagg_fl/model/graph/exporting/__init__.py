@@ -1,0 +1,1 @@
+"""Records a model that the tracer refuses, by torch.export. It runs only at the coordinator."""
