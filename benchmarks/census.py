@@ -149,9 +149,11 @@ MODELS = {
         _TV, lambda m: m.SwinTransformer([4, 4], 8, [2, 2], [2, 2], [4, 4], **_FIVE), pictures(64), "", True
     ),
     "torchvision LR-ASPP": Entry(
-        _TV, lambda m: m.segmentation.lraspp_mobilenet_v3_large(weights_backbone=None, **_FIVE), pictures(64)
+        _TV,
+        lambda m: m.segmentation.lraspp_mobilenet_v3_large(weights_backbone=None, **_FIVE),
+        pictures(64, name="input"),
     ),
-    "torchvision Faster R-CNN": Entry(_TV, _detector, _boxes, "branches on the values"),
+    "torchvision Faster R-CNN": Entry(_TV, _detector, _boxes, "autograd.Function"),
     "timm ResNet": Entry("timm", lambda m: m.create_model("resnet10t", **_FIVE), pictures(64)),
     "timm EfficientNet": Entry(
         "timm", lambda m: m.create_model("test_efficientnet", drop_path_rate=0.1, **_FIVE), pictures(64)

@@ -31,4 +31,4 @@ async def serve():
 
 if __name__ == "__main__":
     with reporting_errors():
-        run_until_stopped(serve, "stopped", 0)
+        run_until_stopped(serve)

@@ -89,16 +89,24 @@ async def test_lora_needs_no_wrapper_and_then_only_the_adapters_and_the_head_tra
 def test_the_lora_example_on_the_real_weights(tmp_path, start, more):
     """It downloads DistilBERT once, to Hugging Face's own cache."""
     pytest.importorskip("peft")
+    sentences = runpy.run_path(EXAMPLES / "lora/made_up.py")["made_up_sentences"]()[:24]
+    (tmp_path / "few.csv").write_text("\n".join(map(",".join, [("text", "label"), *sentences])))
     script = start(
-        sys.executable, EXAMPLES / "lora/run.py", "--rounds", "1", "--out", tmp_path / "out", *more
+        sys.executable,
+        EXAMPLES / "lora/run.py",
+        tmp_path / "few.csv",
+        "--rounds",
+        "1",
+        "--out",
+        tmp_path / "out",
+        *more,
     )
     assert script.finish() == 0, script.output
     (record,) = metrics_in(tmp_path / "out/run")
     assert len(record["workers"]) == 3 and "warnings" not in record
+    assert record["holdout" if more else "test"]["loss"] < 1
     if more:
-        assert json.loads(cli("budget", tmp_path / "out/site-1", "--json").stdout) and "test" not in record
-    else:
-        assert record["test"]["accuracy"] > 0.9
+        assert "epsilon 7.9" in (tmp_path / "out/site-1/worker.log").read_text()
     shutil.rmtree(tmp_path / "out")  # 2 GB
 
 

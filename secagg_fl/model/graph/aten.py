@@ -3,15 +3,18 @@
 Left out on purpose: whatever reaches files (from_file), raw memory (as_strided, set_, resize_, `out`,
 _unsafe_*), global state (seeds, generators, printing) or the autograd engine; sparse, nested and quantised
 tensors; and the kernels of one backend (native_*, cudnn_*, mkldnn_*), which trust their arguments.
+So do ctc_loss, embedding_bag and pdist. A few more are run only behind a check of ours.
 """
 
 import math
 import operator
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from secagg_fl.model.graph import guarded, operations
 from secagg_fl.model.graph.schema import GraphError, Node, SiteDevice, Spread, quoted, require
@@ -35,7 +38,7 @@ _OPERATORS = """
     gradient bincount bucketize histc searchsorted _unique2 unique_dim unique_consecutive
 
     addbmm addmm addmv addr baddbmm bilinear bmm cdist cross det dot einsum ger inner inverse kron linear
-    logdet matmul matrix_exp matrix_power mm mv outer pdist pinverse slogdet tensordot trace vdot
+    logdet matmul matrix_exp matrix_power mm mv outer pinverse slogdet tensordot trace vdot
     linalg_cholesky linalg_cholesky_ex linalg_cross linalg_det linalg_diagonal linalg_eigh linalg_eigvalsh
     linalg_inv linalg_matmul linalg_matrix_exp linalg_matrix_norm linalg_matrix_power linalg_multi_dot
     linalg_norm linalg_pinv linalg_qr linalg_slogdet linalg_solve linalg_solve_triangular linalg_svd
@@ -53,7 +56,7 @@ _OPERATORS = """
     select slice split split_with_sizes stack tensor_split tile tril triu unbind unflatten unfold view view_as
     vstack atleast_1d atleast_2d atleast_3d hsplit vsplit dsplit im2col col2im pixel_shuffle pixel_unshuffle
     channel_shuffle reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-    replication_pad3d alias copy fill zero item to _to_copy type_as argwhere embedding embedding_bag gather
+    replication_pad3d alias copy fill zero item to _to_copy type_as argwhere embedding gather
     index index_add index_copy index_fill index_put index_reduce index_select masked_fill masked_scatter
     masked_select nonzero one_hot scatter scatter_add scatter_reduce select_scatter slice_scatter
     diagonal_scatter take take_along_dim
@@ -70,7 +73,7 @@ _OPERATORS = """
     lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell max_unpool2d max_unpool3d affine_grid_generator grid_sampler upsample_linear1d
     upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
 
-    binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy_loss ctc_loss
+    binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy_loss
     hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss nll_loss
     nll_loss_nd poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss
 """
@@ -144,8 +147,56 @@ def allowed_call(node: Node) -> operations.Call:
             given[key] = _SET_BY_THE_SITE.get(kind)
         elif kind in _LITERALS and (given is args or name in kwargs):
             require(isinstance(given[key], _LITERALS[kind] | None), f"the {name} of an operator is malformed")
-    return overload, tuple(args), kwargs
+    check = _CHECKED.get(node.name)
+    return partial(check, overload) if check else overload, tuple(args), kwargs
 
 
 def type_of(argument: Any) -> str:
     return str(argument.real_type).removeprefix("Optional[").removesuffix("]")
+
+
+def _weight_norm(_fused: Any, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """The fused kernel reads past the end of a short `g`."""
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def _without_overflow(overload: Any, *args: Any, **kwargs: Any) -> Any:
+    """These add or divide their arguments before they check them."""
+    numbers = (n for n in tree_leaves((args, kwargs)) if isinstance(n, int))
+    require(all(abs(number) < 2**60 for number in numbers), "an integer is too large")
+    return overload(*args, **kwargs)
+
+
+def _recurrent(gates: int, overload: Any, *args: Any, **kwargs: Any) -> Any:
+    """The kernels rely on nn.LSTM and its kin to have checked the shapes."""
+    given = dict(zip((a.name for a in overload._schema.arguments), args, strict=False)) | kwargs
+    x, weights, layers, ways = (
+        given["input"],
+        given["params"],
+        given["num_layers"],
+        1 + bool(given["bidirectional"]),
+    )
+    states = list(given["hx"]) if gates == 4 else [given["hx"]]
+    require(x.ndim == 3 and x.numel() and 0 < layers <= len(weights), "a recurrent layer is malformed")
+    out, hidden, rows = states[0].shape[-1], states[-1].shape[-1], x.shape[0 if given["batch_first"] else 1]
+    shapes: list[tuple[int, ...]] = [
+        (layers * ways, rows, size) for size in (out, hidden)[: 1 + (gates == 4)]
+    ]
+    for place in range(layers * ways):
+        shapes += [(gates * hidden, x.shape[2] if place < ways else ways * out), (gates * hidden, out)]
+        shapes += [(gates * hidden,)] * 2 * bool(given["has_biases"]) + [(out, hidden)] * (out != hidden)
+    fits = out and hidden and [tuple(tensor.shape) for tensor in (*states, *weights)] == shapes
+    require(
+        fits and all(t.is_floating_point() for t in (x, *states, *weights)), "a recurrent layer is malformed"
+    )
+    return overload(*args, **kwargs)
+
+
+_CHECKED: dict[str, Callable[..., Any]] = {
+    "_weight_norm": _weight_norm,
+    **{name: _without_overflow for name in _NAMES if name == "arange" or "pad" in name},
+    **{
+        name: partial(_recurrent, gates)
+        for name, gates in {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}.items()
+    },
+}

@@ -1,5 +1,6 @@
 """From the user's model to bytes."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,8 +59,14 @@ def describe(model: nn.Module, example: Arguments | None = None, *, is_loss: boo
                 ) from reason.__cause__
         return _exported(inventory, example)
     except (Untraceable, GraphError) as reason:
+        library = re.search(r"(?:site|dist)-packages[/\\](\w+)", str(reason))
+        change = (
+            f"That code is {library[1]}'s, so change the setting that leads to it"
+            if library
+            else "Change that"
+        )
         raise SetupError(
-            f"{refusal}: {reason}. Change that, or have each site {own_code}."
+            f"{refusal}: {reason}. {change}, or have each site {own_code}."
         ) from reason.__cause__
 
 

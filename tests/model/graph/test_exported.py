@@ -72,6 +72,20 @@ def test_a_tensor_counts_as_read_only_unless_it_or_a_view_of_it_could_be_written
     assert not read_only_tensors(graph_of(send(nn.Sequential(nn.Embedding(3, 3, max_norm=1)))))
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(5, 4, 2, batch_first=True, bidirectional=True, proj_size=3),
+        lambda: nn.GRU(5, 4, bias=False, batch_first=True),
+        lambda: nn.RNN(5, 4, 2, "relu", batch_first=True),
+    ],
+)
+def test_the_check_of_a_recurrent_layer_lets_torchs_own_through(make):
+    (model := make()).register_forward_hook(lambda _layer, _inputs, output: output[0])
+    rebuilt, x = send(model, example_of([torch.randn(2, 3, 5)])), torch.randn(6, 3, 5)
+    torch.testing.assert_close(rebuilt(x), model(x))
+
+
 def test_no_device_is_baked_in(sent):
     rebuilt = copy.deepcopy(sent["attention"][1]).to("meta")
     assert all(t.is_meta for t in tree_leaves(rebuilt(*(t.to("meta") for t in tokens(3)))))

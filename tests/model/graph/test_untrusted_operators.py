@@ -99,3 +99,21 @@ def test_a_summary_quotes_a_label_and_counts_operators_that_a_module_disowns():
         graph(node("aten.sort.default", X), root=("Module", {"class": "\x1b[2J\nLinear"}, {}, {}))
     )
     assert "model: \\x1b[2J\\nLinear\n" in text and "in train mode:\n  sort\n" in text
+
+
+ONES = node("aten.ones.default", ["tuple", 1, 4, 4])
+FIRST = ["result", 1]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        node("aten._weight_norm.default", FIRST, X, 2),
+        node("aten.replication_pad2d.default", FIRST, ["tuple", 2**63 - 1, 2**63 - 1, 1, 1]),
+        node("aten.arange.start_step", 2**63 - 1, -1, -1),
+        node("aten.lstm.input", FIRST, *[["tuple", FIRST, FIRST]] * 2, False, 1, 0.0, False, False, False),
+    ],
+)
+def test_arguments_that_would_crash_a_kernel_raise(call):
+    with pytest.raises((GraphError, RuntimeError)):
+        rebuild(graph(ONES, call))(torch.ones(0))
