@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from secagg_fl.errors import SetupError
 
 _MODULES = {"parquet": "pyarrow", "privacy": "opacus", "ray": "ray"}
+_MODULES |= {"database": "sqlalchemy", "dicom": "pydicom", "nifti": "nibabel", "readstat": "pyreadstat"}
 
 
 def has_extra(extra: str) -> bool:

@@ -15,12 +15,16 @@ def read_text(path: Path) -> str:
 
 
 def read_text_and_encoding(path: Path, encoding: str | None = None) -> tuple[str, str]:
-    from charset_normalizer import from_bytes  # here, so that --help does not wait for it
-
     try:
         data = path.read_bytes()
     except OSError as error:
         raise SetupError(f"cannot read {path}: {os_reason(error)}. Check the path.") from None
+    return decoded(data, path, encoding)
+
+
+def decoded(data: bytes, path: Path, encoding: str | None) -> tuple[str, str]:
+    from charset_normalizer import from_bytes  # here, so that --help does not wait for it
+
     if encoding is None:
         # Unicode in the form that JSON's rule gives, with a BOM or without, or else Windows-1252. No sample
         # is scored, so only what decodes counts: scores take a table's "€5" in UTF-8 for Windows-1252.
@@ -32,7 +36,7 @@ def read_text_and_encoding(path: Path, encoding: str | None = None) -> tuple[str
     with suppress(UnicodeError):
         if "\0" not in (text := data.decode(encoding)):
             text = text.lstrip("\ufeff").removesuffix("\x1a")  # DOS ends a file with Ctrl-Z
-            return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
+            return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text, encoding
     raise SetupError(f"{path} is not a text file. Save it as UTF-8.")
 
 

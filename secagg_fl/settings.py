@@ -86,7 +86,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 def _refuse_escapes(table: Mapping[str, Any], prefix: str) -> None:
     """A Windows path in double quotes can be valid TOML that holds a tab or a line break."""
     for key, value in table.items():
-        if isinstance(value, str) and re.search(r"[\b\t\n\f\r]", value):
+        if isinstance(value, str) and key != "query" and re.search(r"[\b\t\n\f\r]", value):
             raise SetupError(f"`{prefix}{key}` holds a control character: {value!r:.80}. {_BACKSLASH_HINT}")
         if isinstance(value, dict) and not key.endswith("args"):  # those hold the user's own data
             _refuse_escapes(value, f"{prefix}{key}.")

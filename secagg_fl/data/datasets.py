@@ -19,7 +19,8 @@ from secagg_fl.data.images.faults import ImageRows
 from secagg_fl.data.names import LABEL, ticked
 from secagg_fl.data.options import Source, TableKeys
 from secagg_fl.data.preprocessing import Preprocessing, SchemaMismatch, check_kind, prepare, require_classes
-from secagg_fl.data.readers.base import TableReader, reader_for, unused_keys
+from secagg_fl.data.readers.base import TableReader, unused_keys
+from secagg_fl.data.readers.choice import choose
 from secagg_fl.data.schema import SPOKEN, Schema
 from secagg_fl.data.tables.columns import Array, Rows
 from secagg_fl.errors import SetupError
@@ -58,7 +59,11 @@ class Splits:
         train, has_test = self.train, self.test is not None
         if isinstance(train, Rows):
             return Schema(
-                kind=train.kind, columns=tuple(train.features), label=train.label_name, has_test=has_test
+                kind=train.kind,
+                columns=tuple(train.features),
+                label=train.label_name,
+                has_test=has_test,
+                dates=train.dates,
             )
         if type(train) is TensorDataset and len(train.tensors) == 2:
             x, y = (tuple(tensor.shape[1:]) for tensor in train.tensors)
@@ -166,21 +171,22 @@ def _description(train: Rows, test: Rows | None) -> Iterator[str]:
         f"{rows.path.name} read as {rows.form}" for rows in (train, test) if rows is not None and rows.form
     )
     yield f"label {ticked(train.label_name or '')} ({'text' if label.is_text else 'numbers'})"
-    kinds: dict[str, list[str]] = {"numbers": [], "categories": [], "empty": []}
+    kinds: dict[str, list[str]] = {"numbers": [], "categories": [], "dates": [], "empty": []}
     for name in train.features:
         column = train.columns[name]
-        kind = "empty" if not column.present.any() else "categories" if column.is_text else "numbers"
-        kinds[kind].append(ticked(name))
+        kind = "categories" if column.is_text else "dates" if column.is_date else "numbers"
+        kinds[kind if column.present.any() else "empty"].append(ticked(name))
     yield from (f"{kind}: {listed(names, 30)}" for kind, names in kinds.items() if names)
 
 
 def load(source: object, base: Path, key: str) -> Splits:
     """`source` is a table of keys, a dataset, a (train, test) pair or a function that returns either."""
     if isinstance(source, Mapping):
-        paths = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in source.items()}
-        table = Source.checked(paths, f"{key}.")
-        if table.train is not None:
-            return _from_files(table, base / Path(table.train).expanduser(), base, key)
+        table = Source.checked(
+            {name: _plain(value) for name, value in source.items() if value is not None}, f"{key}."
+        )
+        if table.loader is None:
+            return _from_files(table, base, key)
         key = f"{key}.loader"
         source = resolve(table.loader, base, key) if isinstance(table.loader, str) else table.loader
     if callable(source):
@@ -199,6 +205,12 @@ def load(source: object, base: Path, key: str) -> Splits:
     return _splits(train, test, "its loader", flags=array_faults.magnitude(train))
 
 
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _splits(train: Dataset, test: Dataset | None, key: str, notes: Sequence[str] = (), **more: Any) -> Splits:
     if test is not None and not len(test):
         return Splits(train, None, (*notes, f"{key} left no row to test on"), has_empty_test=True, **more)
@@ -213,26 +225,29 @@ def _under(key: str) -> Iterator[None]:
         raise SetupError(f"`{key}`: {error}") from None
 
 
-def _from_files(source: Source, path: Path, base: Path, key: str) -> Splits:
-    reader = reader_for(path, "table" if source.label else "arrays")
+def _from_files(source: Source, base: Path, key: str) -> Splits:
+    with _under(origin := f"{key}.{'query' if source.url else 'train'}"):
+        reader, path = choose(source.train or None, base, source, "table" if source.label else "arrays")
     stray = [name for name in TableReader.keys if getattr(source, name) and name not in reader.keys]
     if stray and reader.claims(path):
         raise SetupError(f"`{key}.{stray[0]}` does not apply to {SPOKEN[reader.kind]}. Remove it.")
     if "label" in reader.keys and not source.label:
         raise SetupError(f"`{key}.label` is missing: name the column of {path.name} that is to be predicted.")
-    with _under(f"{key}.train"):
+    with _under(origin):
         train, test = reader.read(path, source, None, labelled=True), None
-    readers, files = {path: reader}, {path: train}
-    if source.test is not None:
-        path = base / Path(source.test).expanduser()
+    readers, files = dict(reader.files(path)), {path: train}
+    if source.test:
         with _under(f"{key}.test"):
-            readers[path] = reader_for(path, reader.kind, strict=True)
-            files[path] = test = readers[path].read_test(path, source, train)
+            reader, path = choose(source.test, base, source, reader.kind, strict=True)
+            files[path] = test = reader.read_test(path, source, train)
+        readers |= reader.files(path)
     faults = [] if isinstance(train, Rows) else list(array_faults.in_files(files))
     notes = list(train.notes) if isinstance(train, Rows) else [line for _, line in faults]
     notes += unused_keys((k for k in TableKeys.model_fields if getattr(source, k)), readers)
     if "split_seed" in source.model_fields_set and not source.test_fraction:
         notes.append("`split_seed` has no effect without `test_fraction`. Remove it")
+    if source.date_order and not source.dates:
+        notes.append("`date_order` has no effect without `dates`. List the columns of dates there")
     left_out = {"train": left_out_of(train), "test": left_out_of(test)}
     if isinstance(test, Rows):
         notes += [*test.notes, *_people_in_both(train, test)]

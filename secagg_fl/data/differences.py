@@ -120,7 +120,8 @@ def likely_codes(rows: Rows) -> Iterator[str]:
     found = {
         name or rows.label_name: hit[0]
         for name, column in rows.columns.items()
-        if not column.is_text and (hit := missing_code(column.numbers[~np.isnan(column.numbers)], False))
+        if not (column.is_text or column.is_date)
+        and (hit := missing_code(column.numbers[~np.isnan(column.numbers)], False))
     }
     if found:
         each = (f"{ticked(name or '')} has {code:g}" for name, code in found.items())

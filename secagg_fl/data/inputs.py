@@ -27,10 +27,12 @@ from secagg_fl.data.preprocessing import (
     is_missing,
     table_inputs,
 )
-from secagg_fl.data.readers.base import reader_for, unused_keys
+from secagg_fl.data.readers.base import unused_keys
+from secagg_fl.data.readers.choice import Paths, choose
 from secagg_fl.data.readers.images import Images
 from secagg_fl.data.tables.columns import Rows
 from secagg_fl.errors import SetupError
+from secagg_fl.files import read_text
 from secagg_fl.text import listed
 
 
@@ -53,10 +55,11 @@ class Inputs:
 
 
 def read_inputs(preprocessing: Preprocessing | None, path: str | os.PathLike[str], **keys: Any) -> Inputs:
-    """`keys` are those of a site's table: `columns`, `sheet`, `decimal`, `missing` and `encoding`."""
+    """`keys` are those of a site's table. With a `url`, the file at `path` holds the query."""
+    keys |= {"label": None} | ({"query": read_text(Path(path))} if keys.get("url") else {})
     with _as_mistake():
         notes: list[str] = []
-        rows = _read(preprocessing, Path(path), {**keys, "label": None}, notes.append, labelled=False)
+        rows = _read(preprocessing, None if keys.get("url") else path, keys, notes.append, labelled=False)
         if isinstance(rows, TensorDataset):
             return Inputs({"row": range(len(rows))}, tuple(notes), rows.tensors[0].__getitem__)
         assert preprocessing is not None  # or `_read` had refused rows
@@ -102,21 +105,23 @@ def read_labelled(
     flow: Flow | None = None,
     warn: Note = print,
 ) -> Dataset:
-    """`source` is a path, a dataset, or a table's keys with the path under `test`.
+    """`source` is a path, a dataset, or a table's keys with its `url`, or its paths under `test`.
 
     It fills in `flow`, and `note` names the rows behind it. `warn` gets what is in no count.
     """
     keys = dict(source) if isinstance(source, Mapping) else {"test": source}
-    if not isinstance(path := keys.pop("test", None), str | os.PathLike):
+    path: Any = keys.pop("test", None)
+    paths = path if isinstance(path, list | tuple) and path else [path]
+    if not (all(isinstance(each, str | os.PathLike) for each in paths) or (path is None and "url" in keys)):
         return load(path, Path(), "test").train
     preprocessing = preprocessing and preprocessing.model_copy(update={"private": False})
     with _as_mistake():
-        rows = _read(preprocessing, Path(path), keys, warn, labelled=True)
+        rows = _read(preprocessing, path, keys, warn, labelled=True)
         if isinstance(rows, TensorDataset):
             return rows
         prepared = Splits(rows, None, left_out={"train": left_out_of(rows)}).prepared(preprocessing)
     if not len(prepared.train):
-        raise SetupError(f"{path} has no example of the model's classes. Check its labels.")
+        raise SetupError(f"{rows.path} has no example of the model's classes. Check its labels.")
     for line in (*rows.notes, *prepared.notes):
         note(line)
     if flow is not None:
@@ -133,20 +138,25 @@ def _as_mistake() -> Iterator[None]:
 
 
 def _read(
-    preprocessing: Preprocessing | None, path: Path, keys: Mapping[str, Any], warn: Note, *, labelled: bool
+    preprocessing: Preprocessing | None,
+    given: Paths | None,
+    keys: Mapping[str, Any],
+    warn: Note,
+    *,
+    labelled: bool,
 ) -> Rows | TensorDataset:
-    if not path.exists():
-        raise SetupError(f"{path} does not exist. Check the path.")
-    reader = reader_for(
-        path, preprocessing.kind if preprocessing and preprocessing.kind != "other" else "arrays"
-    )
-    check_kind(path, reader.kind, preprocessing)
+    kind = preprocessing.kind if preprocessing and preprocessing.kind != "other" else "arrays"
     features, table_keys = preprocessing.features if preprocessing else (), TableKeys()
+    reader, path = choose(given, Path(), table_keys, kind)
+    if given is not None and not path.exists():
+        raise SetupError(f"{path} does not exist. Check the path.")
+    check_kind(path, reader.kind, preprocessing)
     if preprocessing and "label" in reader.keys:
         text = [feature.name for feature in features if feature.categories is not None]
-        table_keys = TableKeys.checked({"label": preprocessing.label, **keys, "categorical": text})
+        kinds = {"categorical": text, "dates": preprocessing.dates}
+        table_keys = TableKeys.checked({"label": preprocessing.label, **keys, **kinds})
     data: Rows | TensorDataset = reader.read(path, table_keys, [f.name for f in features], labelled)
-    warnings = list(unused_keys((key for key, value in keys.items() if value), {path: reader}))
+    warnings = list(unused_keys((key for key, value in keys.items() if value), reader.files(path)))
     if isinstance(data, TensorDataset):
         warnings += [line for _, line in array_faults.in_files({path: data})]
         warnings += array_faults.not_finite(data, "its")

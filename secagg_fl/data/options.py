@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from secagg_fl.data.names import code_of, column_name, quoted, ticked
-from secagg_fl.settings import Settings, Whole, from_numpy
+from secagg_fl.settings import Seconds, Settings, Whole, from_numpy
 
 LONGEST_SIDE = 1024  # of an image
-ROWS = re.compile(r"(test:)?(?:(hidden|struck)|([0-9]{1,12})(?:-([0-9]{1,12}))?)")  # in `skip_rows`
+_PASSWORD = re.compile(r"://[^/@:]*:.*@|(?:pass(?:word|wd)|pwd)(?:=|%3d)", re.IGNORECASE | re.DOTALL)
+ROWS = re.compile(r"(.+:)?(?:(hidden|struck)|([0-9]{1,12})(?:-([0-9]{1,12}))?)")  # in `skip_rows`
 
 
 def _as_tuple(value: object) -> object:
@@ -46,10 +47,19 @@ def _rows(given: object) -> object:
     return entries
 
 
+def _without_password(url: str) -> str:
+    if _PASSWORD.search(url):
+        raise ValueError(
+            "holds a password. Put it in an environment variable, and name that in `password_env`"
+        )
+    return url
+
+
 _Rows = Annotated[tuple[int | str, ...], BeforeValidator(_rows)]
 _Cell = str | int | float
 _Column = Annotated[str, AfterValidator(column_name)]
 _Columns = Annotated[tuple[_Column, ...], BeforeValidator(_as_tuple)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_tuple)]  # of files or of sheets: one, or a list
 
 
 class TableKeys(Settings):
@@ -65,8 +75,28 @@ class TableKeys(Settings):
     skip_rows: _Rows = ()
     keep_rows: _Rows = ()
     decimal: Literal[".", ","] | None = None
-    sheet: str | None = None
+    sheet: Names = ()
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    keep_codes: _Columns = ()
+    dates: _Columns = ()
+    date_order: Literal["dmy", "mdy"] | None = None
+    censored: dict[_Column, Literal["limit", "half", "missing"]] = Field(default_factory=dict)
+    url: Annotated[str, AfterValidator(_without_password)] | None = None
+    query: str | None = None
+    password_env: str | None = None
+    query_timeout: Annotated[Seconds, Field(le=86400)] | None = None
+
+    @model_validator(mode="after")
+    def _go_together(self) -> Self:
+        if bool(self.url) != bool(self.query):
+            raise ValueError("needs both `url` and `query`, or neither")
+        if both := [
+            n for n in self.dates if n in (self.label, self.group, *self.categorical, *self.censored)
+        ]:
+            raise ValueError(
+                f"has {ticked(both[0])} in `dates`, and as another kind of column too: remove one"
+            )
+        return self
 
     def missing_in(self, column: str) -> list[_Cell]:
         each = (entry.get(column, []) if isinstance(entry, dict) else [entry] for entry in self.missing)
@@ -76,16 +106,19 @@ class TableKeys(Settings):
 class Source(TableKeys):
     """Where a site's dataset comes from, and how it is split."""
 
-    train: str | None = None
-    test: str | None = None
+    train: Names = ()
+    test: Names = ()
     loader: Any = None
     test_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
     split_seed: Whole = 0
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if (self.train is None) == (self.loader is None) or (self.loader is not None and self.test):
-            raise ValueError("needs either `train` (with an optional `test`) or `loader`, and not both")
+        sources = bool(self.train) + bool(self.url) + (self.loader is not None)
+        if sources != 1 or (self.loader is not None and self.test):
+            raise ValueError(
+                "needs either `train` (with an optional `test`), `url` or `loader`, and only one"
+            )
         if self.test and self.test_fraction:
             raise ValueError("has both `test` and `test_fraction`: remove one")
         if self.loader is not None and (

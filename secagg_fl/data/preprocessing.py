@@ -14,7 +14,7 @@ from secagg_fl.data.images.faults import ImageRows
 from secagg_fl.data.names import LABEL, keys_of, quoted, ticked
 from secagg_fl.data.options import LONGEST_SIDE, DataOptions
 from secagg_fl.data.readers.images import Images
-from secagg_fl.data.schema import MAX_COLUMNS, SPOKEN, Finite, Kind, Shape, Text
+from secagg_fl.data.schema import MAX_COLUMNS, NEWER_KEYS, SPOKEN, Finite, Kind, Names, Shape, Text
 from secagg_fl.data.tables.columns import Array, Column, Rows
 from secagg_fl.text import listed
 from secagg_fl.transport.document import Document
@@ -77,6 +77,7 @@ class Preprocessing(Document):
     format: Literal[1] = 1
     kind: Kind
     features: Annotated[tuple[Feature, ...], Field(max_length=MAX_COLUMNS)] = ()
+    dates: Names = ()  # the features that are days since 1970
     shape: Shape = ()  # of one input, except for a table
     picture_range: tuple[Finite, Finite] | None = None
     label: Text | None = None
@@ -104,7 +105,7 @@ class Preprocessing(Document):
 
     def to_plain(self) -> dict[str, Any]:
         """Release 0.2 refuses a key that it does not know, even an empty one."""
-        return {k: v for k, v in super().to_plain().items() if v is not None or k != "picture_range"}
+        return {k: v for k, v in super().to_plain().items() if v or k not in NEWER_KEYS}
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -172,6 +173,10 @@ def require_columns(rows: Rows, names: Iterable[str]) -> None:
 
 def table_inputs(rows: Rows, preprocessing: Preprocessing, note: Note) -> torch.Tensor:
     require_columns(rows, (feature.name for feature in preprocessing.features))
+    for name in (feature.name for feature in preprocessing.features):
+        if (is_date := name in preprocessing.dates) != rows.columns[name].is_date:
+            detail = f"the model takes {ticked(name)} as {'' if is_date else 'no '}dates. Correct `dates`."
+            raise SchemaMismatch("columns", detail)
     (width,) = preprocessing.input_shape
     if len(rows) * width > _MAX_VALUES:
         raise SchemaMismatch(

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import combinations
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
@@ -18,6 +18,8 @@ MAX_COLUMNS = 50_000
 Text = Annotated[str, Field(max_length=200)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Shape = Annotated[tuple[Annotated[int, Field(ge=0, lt=2**31)], ...], Field(max_length=16)]
+Names = Annotated[tuple[Text, ...], Field(max_length=MAX_COLUMNS)]
+NEWER_KEYS = ("picture_range", "dates")  # they travel only where they are used
 Kind = Literal["arrays", "table", "pictures", "other"]
 _T = TypeVar("_T", str, tuple[int, ...])
 SPOKEN = {"arrays": "tensors", "other": "tensors", "table": "a table", "pictures": "a folder of images"}
@@ -32,6 +34,11 @@ class Schema(Document):
     shape: Shape | None = None  # of one input, where no preprocessing decides it
     label_shape: Shape | None = None
     has_test: bool = False
+    dates: Names = ()  # the columns that the site's keys declare as dates
+
+    def to_plain(self) -> dict[str, Any]:
+        """Release 0.2 refuses a key that it does not know, even an empty one."""
+        return {key: value for key, value in super().to_plain().items() if value or key not in NEWER_KEYS}
 
 
 def _commonest(values: Iterable[_T | None]) -> _T | None:
@@ -51,6 +58,7 @@ def odd_ones(schemas: Mapping[str, Schema]) -> dict[str, str]:
     holders = Counter(name for schema in alike.values() for name in set(schema.columns))
     needed = {name for name, count in holders.items() if 2 * count >= len(alike)}
     shape = _commonest(schema.shape for schema in alike.values())
+    dates = {name for schema in alike.values() for name in schema.dates}
     for site, schema in alike.items():
         if lacking := sorted(needed.difference(schema.columns)):
             own = sorted(set(schema.columns) - needed)
@@ -59,6 +67,8 @@ def odd_ones(schemas: Mapping[str, Schema]) -> dict[str, str]:
                 + (f" (and has {listed(map(ticked, own))})" if own else "")
                 + "; add or rename there, or add to `ignore` at the other sites"
             )
+        elif plain := sorted(dates.intersection(schema.columns).difference(schema.dates)):
+            odd[site] = f"other sites read {listed(map(ticked, plain))} as dates; list that in `dates` there"
         elif shape is not None and schema.shape not in (None, shape):
             odd[site] = (
                 f"its examples have the shape {list(schema.shape or ())}, and those of the others "
@@ -106,6 +116,7 @@ def shared_schema(schemas: Mapping[str, Schema], options: DataOptions) -> Schema
         shape=_commonest(schema.shape for schema in each),
         label_shape=_commonest(schema.label_shape for schema in each),
     )
+    shared = shared.model_copy(update={"dates": tuple(n for n in shared.columns if n in each[0].dates)})
     if shared.kind == "table" and not shared.columns:
         raise SetupError("the sites' tables have no column in common. Give them the same header.")
     inputs, numbers = shared.columns, (*shared.columns, shared.label or "label")

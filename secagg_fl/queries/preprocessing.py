@@ -64,6 +64,7 @@ async def agree(
     preprocessing: dict[str, Any] = {
         "kind": shared.kind,
         "features": [_feature(name, scales.get(name), categories.get(name), warn) for name in shared.columns],
+        "dates": shared.dates,
         "shape": options.image_shape if shared.kind == "pictures" else shared.shape or (),
         "picture_range": options.picture_range if shared.kind == "pictures" else None,
         "label": shared.label,

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from secagg_fl.coordinator.settings import FitKeys
-from secagg_fl.data.options import TableKeys
+from secagg_fl.data.options import Names, TableKeys
 from secagg_fl.protocol.parameters import MIN_SITES
 from secagg_fl.settings import AboveZero, Name, Positive, Settings, Whole, from_numpy
 
@@ -45,8 +45,8 @@ class SimulationSettings(SimulationOptions, TableKeys):
     """The whole table, which also names one dataset and how to cut it."""
 
     sites: Annotated[int, Field(ge=MIN_SITES)]
-    train: str | None = None
-    test: str | None = None
+    train: Names = ()
+    test: Names = ()
     loader: str | None = None
     test_fraction: float | None = None
     split_seed: Whole = 0

@@ -11,8 +11,8 @@ import secagg_fl as fl
 from secagg_fl.data.datasets import load
 from secagg_fl.data.inputs import read_inputs
 from secagg_fl.data.readers import base
-from secagg_fl.data.tables.cells import as_text
 from secagg_fl.data.tables.header import Sheet
+from secagg_fl.data.tables.pieces import as_text
 from tests.data import sites
 from tests.data.sites import HEADER, patients, preprocessing_of, site
 

@@ -1,3 +1,3 @@
 """A reader for each format. Importing one registers it."""
 
-from secagg_fl.data.readers import arrays, csv, excel, images, parquet  # noqa: F401
+from secagg_fl.data.readers import arrays, csv, database, excel, images, parquet, readstat  # noqa: F401

@@ -13,9 +13,9 @@ from typing import Any
 from secagg_fl.data.names import column_name, quoted
 from secagg_fl.data.options import TableKeys
 from secagg_fl.data.readers.base import TableReader, reading, register
-from secagg_fl.data.tables.cells import as_text
 from secagg_fl.data.tables.header import Lines, Sheet
 from secagg_fl.data.tables.layout import SheetLayout
+from secagg_fl.data.tables.pieces import as_text
 from secagg_fl.errors import SetupError
 from secagg_fl.text import listed
 
@@ -48,14 +48,14 @@ class ExcelReader(TableReader):
             with reading(path):
                 book = openpyxl.load_workbook(path, read_only=True, data_only=True)
             with closing(book):
-                chosen = {n: _Worksheet(path, book[n]) for n in _chosen_sheets(path, book, keys.sheet)}
+                chosen = {n: _Worksheet(path, book[n]) for n in _chosen_sheets(path, book, *keys.sheet)}
                 yield [
                     Sheet(f"sheet {quoted(name)}", each.lines, "row", ".", True, layout=each.layout)
                     for name, each in chosen.items()
                 ]
 
 
-def _chosen_sheets(path: Path, book: Any, wanted: str | None) -> list[str]:
+def _chosen_sheets(path: Path, book: Any, wanted: str | None = None) -> list[str]:
     if wanted is None:
         return [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
     names = [sheet.title for sheet in book.worksheets]

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from secagg_fl.data.tables.columns import Array, LeftOut
 from secagg_fl.data.tables.header import Header
 from secagg_fl.data.tables.layout import SheetLayout
+from secagg_fl.data.tables.pieces import empty_cells
 from secagg_fl.data.tables.skipping import ListedRows
 from secagg_fl.errors import SetupError
 
 _CELLS_AT_ONCE = 200_000
-_strip = np.frompyfunc(str.strip, 1, 1)
 
 _Pieces = Iterator[tuple[Array, list[Array]]]  # some rows' numbers, and their cells by column
 _Ragged = Callable[[int, Sequence[str]], None]  # takes a row of another width
@@ -54,12 +55,17 @@ class Body:
         for batch in batches:
             numbers = start + np.arange(len(batch[0]))
             start += len(numbers)
-            filled = np.array(
-                [_strip(c) != "" if c.dtype == object else ~np.ma.getmaskarray(c) for c in batch]
-            )
-            self._empty += numbers[(numbers > line) & ~filled.any(0)].tolist()
-            if (kept := (numbers > line) & filled.any(0)).any():
-                yield numbers[kept], [cells[kept] for cells in batch]
+            empty = np.arange(len(numbers))
+            for cells in sorted(batch, key=lambda cells: cells.dtype == object):
+                if cells.dtype == object:
+                    empty = empty[np.array([not cell.strip() for cell in cells[empty]], bool)]
+                else:
+                    empty = empty[empty_cells(cells)[empty]]
+            kept = numbers > line
+            self._empty += numbers[empty[kept[empty]]].tolist()
+            kept[empty] = False
+            if kept.any():
+                yield numbers[kept], batch if kept.all() else [cells[kept] for cells in batch]
 
     def _of_text(self, ragged: _Ragged) -> _Pieces:
         header, sheet = self._header, self._header.sheet
@@ -67,7 +73,15 @@ class Body:
         across = self.layout.merged_across(header.names)
         numbers: list[int] = []
         rows: list[list[str]] = []
-        for number, row in sheet.lines():
+        lines: Iterator[tuple[Any, Any]] = sheet.blocks(header.line, width) if sheet.blocks else sheet.lines()
+        for number, row in lines:
+            is_block = isinstance(number, np.ndarray)
+            if rows and (is_block or len(rows) * width >= _CELLS_AT_ONCE):
+                yield np.array(numbers), list(np.array(rows, object).T)
+                numbers, rows = [], []
+            if is_block:
+                yield number, row
+                continue
             if number <= header.line:
                 continue
             if not (text := "".join(row).strip()):
@@ -87,9 +101,6 @@ class Body:
             if across and number in across and sum(map(bool, row)) > 1:  # else it is a note or a heading
                 for source, place in across[number]:
                     row[place] = row[source]
-            if len(rows) * width >= _CELLS_AT_ONCE:
-                yield np.array(numbers), list(np.array(rows, object).T)
-                numbers, rows = [], []
             numbers.append(number)
             rows.append(row)
         if rows:

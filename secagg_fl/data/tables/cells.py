@@ -1,7 +1,5 @@
 """From cells to columns: numbers, words, missing values and decimal marks."""
 
-import datetime
-import decimal
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -12,6 +10,7 @@ import numpy as np
 from secagg_fl.data.names import CODE, PLAIN_NUMBER, key_of, quoted, ticked, tidy
 from secagg_fl.data.tables.columns import LARGEST, Array, Column
 from secagg_fl.data.tables.doubts import cause_of
+from secagg_fl.data.tables.pieces import as_text, digits_of, distinct_texts
 from secagg_fl.errors import SetupError
 
 _MISSING = frozenset({"", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n"})
@@ -30,7 +29,7 @@ _FORMS = {
 _NUMBER = re.compile(f"[+-]?(?:{'|'.join(f'({form})' for form in _FORMS.values())})", re.ASCII)
 _FORM_OF_GROUP = dict(enumerate(_FORMS, 1))
 _SPACED_THOUSANDS = re.compile(rf"[+-]?{_LEAD}(?:[ '\u2019]\d{{3}})+(?:[.,]\d+)?")
-_LIKE_THOUSANDS = re.compile(r"-?\d{1,3}\.\d{3}")
+_CENSORED = re.compile(r"([<>]=?|[≤≥]) ?(.+)")
 _MINUS = ("\u2212", "\u2013", "\u2010", "\u2011")  # as typesetting writes it
 _MOST_SPELLINGS = 1000  # in a column that is not known to hold categories
 
@@ -38,36 +37,38 @@ Parsed = Mapping[str, tuple[Column, Array]]  # each column, and the form of each
 Place = Callable[[int], str]  # a row's file and line
 
 
-def as_text(value: object) -> str:
-    """A typed cell, as a text file would hold it."""
-    if value is None or isinstance(value, str):
-        return value or ""
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    if isinstance(value, datetime.datetime):
-        return str(value).removesuffix(" 00:00:00")
-    text = str(value).removesuffix(".0")
-    if isinstance(value, decimal.Decimal):
-        text = f"{value:f}".rstrip("0").removesuffix(".") if "." in f"{value:f}" else f"{value:f}"
-    return f"{text}0" if _LIKE_THOUSANDS.fullmatch(text) else text  # a stored number is never in doubt
-
-
 class ColumnParser:
     """Takes a column's cells in pieces, and keeps the text of a number only if it may be a code."""
 
-    def __init__(self, missing: Collection[str | float] = (), *, is_categorical: bool = False) -> None:
-        self._missing = {key_of(value) for value in missing}
+    def __init__(
+        self, missing: Collection[str | float] = (), is_categorical: bool = False, censored: str | None = None
+    ) -> None:
+        self._missing, self._censored = {key_of(value) for value in missing}, censored
+        with_points = (key.replace(",", ".") for key in self._missing)
+        self._missing_numbers = [float(key) for key in with_points if PLAIN_NUMBER.fullmatch(key)]
         self._words: dict[str, int] = {}
         self.missing_as: set[str] = set()  # how missing values were written
         self._pieces = [(np.zeros(0), np.zeros(0, np.int32), np.zeros(0, np.int8))]
         self._spellings: dict[str, int] = {}
         self._most_spellings = math.inf if is_categorical else _MOST_SPELLINGS
-        self._spelled: list[tuple[slice, Array]] = []
+        self._spelled: list[tuple[Array, Array]] = []
         self._rows = 0
 
     def add(self, cells: Array) -> None:
-        """`cells` holds strings, as objects; or stored numbers, masked where they are empty."""
-        self._pieces.append(self._of_text(cells) if cells.dtype == object else self._of_numbers(cells))
+        """Plain numbers are read all at once. The rules for text read each distinct one of the others."""
+        if cells.dtype == object:
+            numbers, forms, odd = (
+                np.zeros(len(cells)),
+                np.zeros(len(cells), np.int8),
+                np.ones(len(cells), bool),
+            )
+        else:
+            numbers, forms, odd = self._of_bytes(cells) if cells.dtype.kind == "S" else _of_numbers(cells)
+        codes = np.full(len(cells), -1, np.int32)
+        if len(rows := np.flatnonzero(odd | np.isin(numbers, self._missing_numbers))):
+            at = rows if len(rows) < len(cells) else slice(None)
+            numbers[at], codes[at], forms[at] = self._of_text(cells[at], self._rows + rows)
+        self._pieces.append((numbers, codes, forms))
         self._rows += len(cells)
 
     def finish(self) -> tuple[Column, Array]:
@@ -82,32 +83,29 @@ class ColumnParser:
             column = replace(column, spelled=spelled, spellings=list(self._spellings))
         return column, forms
 
-    def _of_text(self, cells: Array) -> tuple[Array, Array, Array]:
-        import pandas as pd
+    def _of_bytes(self, cells: Array) -> tuple[Array, Array, Array]:
+        digits = digits_of(cells)
+        forms = digits.has_point * np.int8(_POINT) + digits.has_comma * np.int8(_COMMA)
+        forms += digits.like_thousands * np.int8(_POINT_OR_THOUSANDS - _POINT)
+        keeps_codes = len(self._spellings) <= self._most_spellings
+        return digits.numbers, forms, ~digits.is_plain | (digits.like_code & keeps_codes)
 
-        which, distinct = pd.factorize(cells)
-        numbers, codes, forms = zip(*map(self._read, distinct), strict=True)
+    def _of_text(self, cells: Array, rows: Array) -> tuple[Array, Array, Array]:
+        if cells.dtype.kind not in "OS":
+            which, stored = np.full(len(cells), -1), ~np.ma.getmaskarray(cells)
+            distinct, which[stored] = np.unique(np.asarray(cells)[stored], return_inverse=True)
+            cells = np.array([*map(as_text, distinct.tolist()), ""], object)[which]
+        which, distinct_cells = distinct_texts(cells)
+        numbers, codes, forms = zip(*map(self._read, distinct_cells), strict=True)
         if len(self._spellings) <= self._most_spellings:
-            places = np.array([*map(self._spelling, distinct, numbers)], np.int32)
+            places = np.array([*map(self._spelling, distinct_cells, numbers)], np.int32)
             if (places >= 0).any():
-                self._spelled.append((slice(self._rows, self._rows + len(cells)), places[which]))
+                self._spelled.append((rows[is_code := places[which] >= 0], places[which][is_code]))
         return np.array(numbers)[which], np.array(codes, np.int32)[which], np.array(forms, np.int8)[which]
 
     def _spelling(self, cell: str, number: float) -> int:
         is_code = CODE.fullmatch(cell := cell.strip()) and not math.isnan(number)
         return self._spellings.setdefault(cell, len(self._spellings)) if is_code else -1
-
-    def _of_numbers(self, cells: Array) -> tuple[Array, Array, Array]:
-        """Only a cell that is no plain number, or is listed in `missing`, needs the rules for text."""
-        numbers, codes = np.ma.filled(cells.astype(np.float64), np.nan), np.full(len(cells), -1, np.int32)
-        forms = np.where(numbers == np.round(numbers), _WHOLE, _POINT).astype(np.int8)
-        listed = [float(key) for key in self._missing if PLAIN_NUMBER.fullmatch(key)]
-        is_plain = (numbers == 0) | ((np.abs(numbers) >= 1e-4) & (np.abs(numbers) < 1e16))  # has no exponent
-        if (odd := ~is_plain | np.isin(numbers, listed)).any():
-            text = np.full(len(cells), "0", object)
-            text[odd] = [*map(as_text, cells[odd].tolist())]
-            numbers[odd], codes[odd], forms[odd] = (each[odd] for each in self._of_text(text))
-        return numbers, codes, forms
 
     def _read(self, cell: str) -> tuple[float, int, int]:
         match = _NUMBER.fullmatch(cell)
@@ -120,17 +118,34 @@ class ColumnParser:
         if (self._missing and key_of(cell) in self._missing) or (not match and cell.lower() in _MISSING):
             self.missing_as.add(cell)
             return math.nan, -1, _WHOLE
+        if self._censored and (limit := _CENSORED.fullmatch(cell)) and is_number(limit[2]):
+            if self._censored == "missing":
+                self.missing_as.add(cell)
+                return math.nan, -1, _WHOLE
+            number, form = _number(_NUMBER.fullmatch(limit[2]))
+            is_halved = self._censored == "half" and limit[1][0] in "<≤" and number > 0
+            if abs(number) <= LARGEST:
+                return number / 2 if is_halved else number, -1, form
         if match:
-            form = _FORM_OF_GROUP[match.lastindex or 0]
-            is_comma = form in (_COMMA, _COMMA_OR_THOUSANDS)
-            number = float(
-                match[0].replace(".", "").replace(",", ".") if is_comma else match[0].replace(",", "")
-            )
+            number, form = _number(match)
             if self._missing and key_of(number) in self._missing:
                 return math.nan, -1, _WHOLE
             if abs(number) <= LARGEST:
                 return number, -1, form
         return math.nan, self._words.setdefault(cell, len(self._words)), _WHOLE
+
+
+def _number(match: re.Match[str] | None) -> tuple[float, int]:
+    assert match is not None
+    form = _FORM_OF_GROUP[match.lastindex or 0]
+    is_comma = form in (_COMMA, _COMMA_OR_THOUSANDS)
+    return float(match[0].replace(".", "").replace(",", ".") if is_comma else match[0].replace(",", "")), form
+
+
+def _of_numbers(cells: Array) -> tuple[Array, Array, Array]:
+    numbers = np.ma.filled(cells.astype(np.float64), np.nan)
+    is_plain = (numbers == 0) | ((np.abs(numbers) >= 1e-4) & (np.abs(numbers) < 1e16))  # has no exponent
+    return numbers, (numbers != np.round(numbers)) * np.int8(_POINT), ~is_plain
 
 
 def is_number(cell: str) -> bool:
@@ -143,7 +158,9 @@ def word_rows(column: Column) -> Array:
 
 
 def is_text(column: Column) -> bool:
-    if np.count_nonzero(word_rows(column)) <= np.count_nonzero(has_number := ~np.isnan(column.numbers)):
+    if not column.words or np.count_nonzero(word_rows(column)) <= np.count_nonzero(
+        has_number := ~np.isnan(column.numbers)
+    ):
         return False
     return len(np.unique(column.numbers[has_number])) <= max(10, len(column.words))
 
@@ -152,7 +169,7 @@ def with_kind(name: str, column: Column, place: Place) -> Column:
     """Marks a column as text or as numbers. A few words among numbers could be either."""
     is_word = word_rows(column)
     if not is_word.any():
-        return replace(column, codes=np.full(len(column), -1, np.int32), words=())
+        return replace(column, codes=np.full(len(column), -1, np.int32), words=()) if column.words else column
     if is_text(column):
         return replace(column, is_text=True)
     row = int(is_word.argmax())
@@ -183,9 +200,9 @@ def with_decimal_marks(
                 f"{place(point)}. Use one of them throughout."
             )
         # Beside 950, a 1.234 may well be the next thousand, whatever is usual with this separator.
-        in_doubt = (forms == _COMMA_OR_THOUSANDS) | ((forms == _WHOLE) & (np.abs(column.numbers) >= 100))
-        if len(marks) != 1 and usual == "." and not in_doubt.any():
-            marks = {"."}
+        if len(marks) != 1 and usual == ".":
+            in_doubt = (forms == _COMMA_OR_THOUSANDS) | ((forms == _WHOLE) & (np.abs(column.numbers) >= 100))
+            marks = marks if in_doubt.any() else {"."}
         if len(marks) != 1 and (forms >= _POINT_OR_THOUSANDS).any():
             row = int((forms >= _POINT_OR_THOUSANDS).argmax())
             number = column.numbers[row]
@@ -196,7 +213,7 @@ def with_decimal_marks(
             )
         is_thousands = forms == (_POINT_OR_THOUSANDS if marks == {","} else _COMMA_OR_THOUSANDS)
         if is_thousands.any():
-            numbers = np.where(is_thousands, np.round(column.numbers * 1000), column.numbers)
+            numbers = np.where(is_thousands, np.round(column.numbers * 1000, 1), column.numbers)
             column = replace(column, numbers=numbers)
         settled[name] = column
     return settled, {given} if given else in_file

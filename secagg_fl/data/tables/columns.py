@@ -30,6 +30,7 @@ class Column:
     is_text: bool = False
     spelled: Array | None = None  # places in `spellings`; -1 where a number is written the plain way
     spellings: Sequence[str] = ()  # of numbers that may be codes, such as 042
+    is_date: bool = False  # `numbers` are then days since 1 January 1970, with the time as a fraction
 
     @classmethod
     def of_numbers(cls, numbers: Array) -> Self:
@@ -41,7 +42,8 @@ class Column:
 
     @property
     def present(self) -> Array:
-        return np.asarray((self.codes >= 0) | ~np.isnan(self.numbers))
+        has_number = ~np.isnan(self.numbers)
+        return np.asarray(has_number | (self.codes >= 0) if self.words else has_number)
 
     def cell(self, row: int) -> str:
         return self.words[self.codes[row]] if self.codes[row] >= 0 else key_of(float(self.numbers[row]))
@@ -50,6 +52,8 @@ class Column:
         """The rows that hold a word which is true here. Those beyond its end are not."""
         if not any(of_words):
             return np.zeros(len(self), bool)
+        if all(of_words) and len(of_words) == len(self.words):
+            return self.codes >= 0
         return np.asarray(np.array([*of_words, *[False] * (len(self.words) + 1 - len(of_words))])[self.codes])
 
     def take(self, rows: Array | slice) -> Self:
@@ -61,19 +65,14 @@ class Column:
         codes = np.where(self.codes < 0, -1, np.searchsorted(used, self.codes)).astype(np.int32)
         return replace(self, codes=codes, words=[self.words[code] for code in used])
 
-    def followed_by(self, other: "Column") -> "Column":
-        def joined(first: Array, second: Array, shift: int) -> Array:
-            return np.concatenate([first, np.where(second < 0, -1, second + shift)])
-
-        own, others = (np.full(len(c), -1) if c.spelled is None else c.spelled for c in (self, other))
-        return Column(
-            np.concatenate([self.numbers, other.numbers]),
-            joined(self.codes, other.codes, len(self.words)),
-            [*self.words, *other.words],
-            self.is_text or other.is_text,
-            joined(own, others, len(self.spellings)),
-            [*self.spellings, *other.spellings],
+    def followed_by(self, *others: "Column") -> "Column":
+        each = (self, *others)
+        codes, words = _joined([(c.codes, c.words) for c in each])
+        spelled, spellings = _joined(
+            [(np.full(len(c), -1) if c.spelled is None else c.spelled, c.spellings) for c in each]
         )
+        numbers, is_text = np.concatenate([c.numbers for c in each]), any(c.is_text for c in each)
+        return Column(numbers, codes, words, is_text, spelled if spellings else None, spellings, self.is_date)
 
     def keyed(self, as_written: bool = False) -> tuple[Array, list[str]]:
         """Each row's place in a list of distinct keys, or -1 if it is missing; and that list."""
@@ -99,8 +98,18 @@ class Column:
     def hashes(self) -> Array:
         """64 bits for each cell that depend on its value alone, in every version and on every machine."""
         of_words = np.array([*(hash_of(key_of(word)) for word in self.words), 0], np.uint64)
-        of_numbers = mixed((self.numbers + 0.0).view(np.uint64))  # adding zero turns -0 into 0
-        return np.where(np.isnan(self.numbers), of_words[self.codes], of_numbers)
+        if (is_no_number := np.isnan(self.numbers)).all():
+            return np.asarray(of_words[self.codes])
+        hashes = mixed((self.numbers + 0.0).view(np.uint64))  # adding zero turns -0 into 0
+        hashes[is_no_number] = of_words[self.codes[is_no_number]]
+        return hashes
+
+
+def _joined(each: Sequence[tuple[Array, Sequence[str]]]) -> tuple[Array, list[str]]:
+    """Places in several lists, as places in one."""
+    known: dict[str, int] = {}
+    moved = [np.array([*(known.setdefault(w, len(known)) for w in words), -1])[at] for at, words in each]
+    return np.concatenate(moved, dtype=np.int32), list(known)
 
 
 def hash_of(text: str) -> int:
@@ -108,11 +117,14 @@ def hash_of(text: str) -> int:
 
 
 def mixed(bits: Array) -> Array:
-    """One step of SplitMix64."""
-    bits = bits + np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(bits ^ (bits >> np.uint64(31)))
+    """One step of SplitMix64, in place."""
+    for piece in np.array_split(bits, 1 + len(bits) // 2**14):  # which stays in the processor's cache
+        piece += np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            piece ^= piece >> np.uint64(shift)
+            piece *= np.uint64(factor)
+        piece ^= piece >> np.uint64(31)
+    return bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +142,8 @@ class Rows:
     unused: Mapping[str, list[str]] = field(default_factory=dict)  # the other columns, for predictions
     left_out: Mapping[LeftOut, Sequence[Any]] = field(default_factory=dict)  # the origins of other rows
     with_gaps: frozenset[str] = frozenset()  # the columns that the site's `missing` names
+    parts: Sequence[tuple[Path, str]] = ()  # of a stacked table: each one's file, and the words before a line
+    part_of: Array | None = None  # each row's place in `parts`
 
     def __len__(self) -> int:
         return len(self.origins)
@@ -146,19 +160,37 @@ class Rows:
     def features(self) -> list[str]:
         return sorted(name for name in self.columns if name != LABEL)
 
+    @property
+    def dates(self) -> tuple[str, ...]:
+        return tuple(name for name in self.features if self.columns[name].is_date)
+
     def place(self, row: int) -> str:
         origin = self.origins[row]
-        return printable(str(self.path / origin) if self.are_images else f"{self.path}, {self.unit} {origin}")
+        return printable(str(self.path / origin) if self.are_images else f"{self._within(row)} {origin}")
 
     def places(self, chosen: Array) -> str:
         """Names the first few of the rows that are true in `chosen`."""
+        first, elsewhere = int(chosen.argmax()) if len(self) else 0, 0
+        if self.part_of is not None:
+            others = chosen & (self.part_of != self.part_of[first])
+            chosen, elsewhere = chosen & ~others, others.sum()
         origins = printable(listed(map(str, self.origins[chosen]), 5))
-        return f"{self.path}, {self.unit}{'s' if chosen.sum() > 1 else ''} {origins}"
+        more = f", and {elsewhere} in other files or sheets" * bool(elsewhere)
+        return f"{self._within(first)}{'s' if chosen.sum() > 1 else ''} {origins}{more}"
+
+    def _within(self, row: int) -> str:
+        return f"{self.path}, {self.unit}" if self.part_of is None else self.parts[self.part_of[row]][1]
 
     def take(self, rows: Array) -> Self:
-        columns = {name: column.take(rows) for name, column in self.columns.items()}
-        people = None if self.people is None else self.people[rows]
-        return replace(self, columns=columns, origins=self.origins[rows], people=people)
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+        return replace(
+            self,
+            columns={name: column.take(rows) for name, column in self.columns.items()},
+            origins=self.origins[rows],
+            people=None if self.people is None else self.people[rows],
+            part_of=None if self.part_of is None else self.part_of[rows],
+            unused={name: [cells[row] for row in rows.tolist()] for name, cells in self.unused.items()},
+        )
 
     def split(self, test_fraction: float, seed: int) -> tuple[Self, Self]:
         """A row's side follows from its own values, so no other row and no way of saving can move it."""
@@ -175,7 +207,11 @@ class Rows:
             return np.array([hash_of(name) for name in self.origins], np.uint64)
         hashes = np.zeros(len(self), np.uint64)
         for name, column in self.columns.items():
-            hashes += mixed(column.hashes() ^ np.uint64(hash_of(name)))
+            own = column.hashes()
+            own ^= np.uint64(hash_of(name))
+            hashes += mixed(own)
         # Equal rows are numbered, or a table of a few categories would be split by category.
-        repeats = pd.Series(hashes).groupby(hashes).cumcount().to_numpy(np.uint64)
+        repeats = np.zeros(len(self), np.uint64)
+        if not np.diff(np.sort(hashes)).all():
+            repeats = pd.Series(hashes).groupby(hashes, sort=False).cumcount().to_numpy(np.uint64)
         return np.asarray(hashes + mixed(repeats))

@@ -27,7 +27,7 @@ _CAUSES = {
     _ERROR: "a spreadsheet's error. Mend its formula, or set missing = [{cell}]",
     _DITTO: "a ditto mark. Write the value out",
     _DATE: "a date or a time, as a spreadsheet makes of 3-4 or 1:20. Write it again, in a cell of text",
-    _LIMIT: "a limit. Write a plain number, such as the limit itself",
+    _LIMIT: 'a limit. Write a plain number, or set censored = {{ COLUMN = "limit" }}, "half" or "missing"',
     _SHARE: "a percentage. Write plain numbers",
     _NEGATIVE: "a negative number as accountants write it. Write a minus sign before it",
     _MARKED: "a value with a footnote mark. Remove the mark",

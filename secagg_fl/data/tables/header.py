@@ -1,7 +1,7 @@
 """Where a table begins, and what its columns are called."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,8 @@ from secagg_fl.text import listed
 _LOOKED_AT = 60  # rows
 
 Lines = Iterator[tuple[int, list[str]]]  # each row's number and cells
+# As `Lines`; or for many filled rows of the right width at once, their numbers and their cells by column.
+Blocks = Iterator[tuple[int, list[str]] | tuple[Array, list[Array]]]
 _Top = list[tuple[int, list[str]]]
 
 
@@ -30,6 +32,8 @@ class Sheet(NamedTuple):
     is_worksheet: bool = False
     batches: Callable[[], Iterator[list[Array]]] | None = None  # `lines` from 1 on, as typed columns
     layout: SheetLayout | None = None
+    blocks: Callable[[int, int], Blocks] | None = None  # given the header's line and its width
+    doubts: Mapping[str, str] = {}  # by column, a warning in case it is used
 
 
 class Header(NamedTuple):
@@ -58,7 +62,7 @@ def find_header(
         raise SetupError(_why_none(path, tops, wanted, given))
     if len(found) > 1 and found[0].sheet.is_worksheet:
         forms = listed(header.sheet.form for header in found)
-        raise SetupError(f"{path} has such a table in {forms}. Name one with `sheet`.")
+        raise SetupError(f"{path} has such a table in {forms}. Name one with `sheet`, or list several.")
     header = max(found, key=lambda header: header.fit)
     where = "`columns`" if given else f"{path}, {header.sheet.unit} {header.line}"
     if twice := [name for name, count in Counter(header.names).items() if name and count > 1]:

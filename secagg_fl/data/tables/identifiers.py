@@ -24,7 +24,7 @@ _MAX_CATEGORIES = 1000
 def refuse_identifiers(table: Rows, keys: TableKeys) -> None:
     if not table.features:
         raise SetupError(f"{table.path} has no column to learn from. Check its separator, and `ignore`.")
-    checked = (name for name in table.features if name not in (*keys.keep, *keys.categorical))
+    checked = (name for name in table.features if name not in (*keys.keep, *keys.categorical, *keys.dates))
     if found := {name: what for name in checked if (what := _suspicion(name, table.columns[name]))}:
         looks = "; ".join(f"{ticked(name)} looks like {what}" for name, what in found.items())
         raise SetupError(
@@ -65,10 +65,10 @@ def _is_handed_out(numbers: Array, distinct: Array) -> bool:
 
 def _of_text(words: str, column: Column) -> str | None:
     rows, _ = column.keyed()
-    present, distinct = int((rows >= 0).sum()), len(np.unique(rows[rows >= 0]))
+    present, distinct = int((rows >= 0).sum()), int(np.count_nonzero(np.bincount(rows[rows >= 0])))
     sample = column.words[:200]
     if sum(bool(_DATE.fullmatch(word)) for word in sample) > len(sample) / 2:
-        return "dates (turn them into numbers, such as an age)"
+        return "dates (to read them as such, list the column in `dates`)"
     if (_IF_VARIED.fullmatch(words) or _IF_VARIED_TEXT.fullmatch(words)) and distinct > min(20, present / 2):
         return "an identifier or free text"
     is_varied = (distinct > 20 and distinct > present / 2) or distinct == present >= 10

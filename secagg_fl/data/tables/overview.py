@@ -6,6 +6,7 @@ import numpy as np
 
 from secagg_fl.data.names import LABEL, quoted
 from secagg_fl.data.tables.columns import Column, Rows
+from secagg_fl.data.tables.dates import as_date
 from secagg_fl.text import listed
 
 
@@ -20,8 +21,9 @@ def _values(column: Column) -> str:
     if not column.present.any():
         return "none"
     if not column.is_text:
-        low, middle, high = np.nanpercentile(column.numbers, [0, 50, 100])
-        return f"{low:.7g} to {high:.7g}, median {middle:.7g}"
+        shown = as_date if column.is_date else "{:.7g}".format
+        low, middle, high = map(shown, np.nanpercentile(column.numbers, [0, 50, 100]))
+        return f"{low} to {high}, median {middle}"
     rows, keys = column.keyed(as_written=True)
     counts = np.bincount(rows[rows >= 0], minlength=len(keys))
     order = np.argsort(-counts, kind="stable")

@@ -8,9 +8,10 @@ import numpy as np
 
 from secagg_fl.data.names import column_name
 from secagg_fl.data.options import TableKeys
-from secagg_fl.data.tables.cells import Parsed, as_text, is_number, is_text, with_decimal_marks, word_rows
+from secagg_fl.data.tables.cells import Parsed, is_number, is_text, with_decimal_marks, word_rows
 from secagg_fl.data.tables.columns import Array, Column, Rows
 from secagg_fl.data.tables.header import Header
+from secagg_fl.data.tables.pieces import empty_cells, texts
 from secagg_fl.data.tables.skipping import ListedRows, in_spans, named_rows
 from secagg_fl.data.tables.totals import LAST, Clues, caption_of, captions_among, find_totals
 from secagg_fl.errors import SetupError
@@ -19,6 +20,7 @@ _NOTE, _UNITS = "a note or a heading", "a row of units, or a second row of the h
 _HEADER, _TABLE = "a row that repeats the header", "a second table"
 _ABOVE = "data above the header. If it belongs to this table, move the header up"
 _MOST_UNUSED = 4  # columns that are searched for captions
+_TAIL = 200  # rows
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?")
 
 _Columns = Mapping[str, Column]
@@ -32,7 +34,7 @@ class StrayRows:
         self._ragged: dict[int, tuple[int, bool]] = {}  # by line: its width, and whether it reads as a note
         self._captions: dict[int, str] = {}  # by line
         self._blanks: list[list[Array]] = []
-        self._last_total: dict[int, str] = {}
+        self._tail: list[tuple[Array, list[Array]]] = []  # the last rows of the last two pieces
 
     def add_ragged(self, number: int, row: Sequence[str]) -> None:
         first, *others = (cell.strip() for cell in row if cell.strip())
@@ -44,21 +46,33 @@ class StrayRows:
 
     def add(self, numbers: Array, piece: Sequence[Array], is_unused: Sequence[bool]) -> None:
         unused = [cells for cells, is_so in zip(piece, is_unused, strict=True) if is_so][:_MOST_UNUSED]
-        self._blanks.append([c == "" if c.dtype == object else np.ma.getmaskarray(c) for c in unused])
-        for cells in (cells for cells in unused if cells.dtype == object):
-            if captions := captions_among(cells.tolist()):
-                rows = zip(numbers.tolist(), cells, strict=True)
+        self._blanks.append([*map(empty_cells, unused)])
+        for cells in unused:
+            has_letters = cells.dtype == object or (
+                cells.dtype.kind == "S" and np.frombuffer(cells.tobytes(), np.uint8).max() > ord("9")
+            )
+            if has_letters and (captions := captions_among(words := texts(cells))):
+                rows = zip(numbers.tolist(), words, strict=True)
                 self._captions |= {number: captions[cell] for number, cell in rows if cell in captions}
-        *above, last = zip(*(map(as_text, cells[-200:].tolist()) for cells in piece), strict=True)
-        first = column_name(next(cell for cell in last if cell.strip()))
+        self._tail = [*self._tail[-1:], (numbers[-_TAIL:], [cells[-_TAIL:].copy() for cells in piece])]
+
+    def _last_total(self) -> dict[int, str]:
+        """The last row, if it begins with a word for totals that the rows above it lack."""
+        rows: list[tuple[str, ...]] = []
+        for _, piece in reversed(self._tail):
+            rows[:0] = zip(*map(texts, piece), strict=True) if len(rows) < _TAIL else ()
+        *above, last = rows[-_TAIL:] or [()]
+        first = column_name(next((cell for cell in last if cell.strip()), ""))
         is_total = _TOTAL.fullmatch(first) and not any(first in map(column_name, row) for row in above)
-        self._last_total = {int(numbers[-1]): "totals"} if is_total else {}
+        return {int(self._tail[-1][0][-1]): "totals"} if is_total else {}
 
     def refuse(self, table: Rows, read: Parsed) -> None:
         """In one message, so that one setting settles the file."""
         keys, columns = self._keys, {name: column for name, (column, _) in read.items()}
         numeric = {
-            n: c for n, c in columns.items() if n not in (*keys.categorical, keys.group) and not is_text(c)
+            n: c
+            for n, c in columns.items()
+            if n not in (*keys.categorical, *keys.dates, keys.group) and not is_text(c)
         }
         with suppress(SetupError):  # which is raised again once these rows are settled
             usual = self._header.sheet.usual_decimal
@@ -66,12 +80,12 @@ class StrayRows:
         words = _counted(table, map(word_rows, numeric.values()))
         found = dict(self._of_text(table, columns, numeric, words))
         found |= self._of_ragged(table, found) | dict.fromkeys(self._above_header(columns), _ABOVE)
-        totals = self._totals(table.origins, columns, numeric, found) | self._last_total
+        totals = self._totals(table.origins, columns, numeric, found) | (last_total := self._last_total())
         found |= {number: f"a row of {what}" for number, what in totals.items()}
         found = {n: what for n, what in sorted(found.items()) if n in self._ragged or n not in self._keep}
         # A row that has no label and spoils no column is left out anyway.
         harmless = table.origins[(words == 0) & ~columns[keys.label].present].tolist() if keys.label else ()
-        if found.keys() - harmless or found.keys() & self._last_total:
+        if found.keys() - harmless or found.keys() & last_total:
             raise SetupError(self._message(table, found, bool(totals)))
 
     def _of_text(

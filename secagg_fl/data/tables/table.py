@@ -1,102 +1,91 @@
-"""From a file's sheets to its rows: which columns are used, and which rows are refused or left out."""
+"""From the files or sheets of a table to its rows: each column's kind, and the rows that are left out."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from secagg_fl.data.names import LABEL, key_of, quoted, ticked
-from secagg_fl.data.options import Source, TableKeys
-from secagg_fl.data.tables.body import Body
-from secagg_fl.data.tables.cells import ColumnParser, Parsed, Place, as_text, with_decimal_marks, with_kind
+from secagg_fl.data.options import TableKeys
+from secagg_fl.data.tables.cells import Parsed, Place, with_decimal_marks, with_kind
 from secagg_fl.data.tables.columns import Array, Column, Rows
+from secagg_fl.data.tables.dates import days_in
 from secagg_fl.data.tables.doubts import doubts, is_rounded, rounded_codes
-from secagg_fl.data.tables.header import Header, Sheet, find_header
-from secagg_fl.data.tables.layout import layout_notes, refuse_unseen
-from secagg_fl.data.tables.skipping import ListedRows, named_rows
-from secagg_fl.data.tables.stray_rows import StrayRows
+from secagg_fl.data.tables.layout import layout_notes
+from secagg_fl.data.tables.parts import Part, require_names
 from secagg_fl.errors import SetupError
-from secagg_fl.settings import unknown
-from secagg_fl.text import listed, printable
+from secagg_fl.text import listed
 
 
-def read_table(
-    path: Path, sheets: Sequence[Sheet], keys: TableKeys, features: Collection[str] | None
-) -> Rows:
-    """Reads these `features`, or else every column that `keys` leaves. Without a label, keeps the others."""
-    is_test = features is not None and isinstance(keys, Source)
-    skip, keep = (
-        ListedRows("skip_rows", keys, is_test=is_test),
-        ListedRows("keep_rows", keys, is_test=is_test),
-    )
-    header = find_header(path, sheets, [keys.label] if keys.label else features or (), keys.columns, skip)
-    names = [name or f"column {place}" for place, name in enumerate(header.names, 1)]
-    parsers = {
-        name: ColumnParser(keys.missing_in(name), is_categorical=name in keys.categorical)
-        for name in _used(path, names, keys, features)
-    }
-    unused: dict[str, list[str]] = {} if keys.label else {n: [] for n in names if n not in parsers}
-    body, strays = Body(path, header, skip), StrayRows(header, keys, skip, keep)
-    origins = [np.zeros(0, np.int64)]
-    # `columns` may name fewer than are stored.
-    for numbers, piece in body.pieces(strays.add_ragged, typed=not keys.columns):
-        origins.append(numbers)
-        strays.add(numbers, piece, [name not in parsers for name in names])
-        for name, cells in zip(names, piece, strict=True):
-            if name in parsers:
-                parsers[name].add(cells)
-            elif name in unused:
-                unused[name] += map(as_text, cells.tolist())
-    table = Rows(path, {}, np.concatenate(origins), header.sheet.unit, keys.label, unused=unused)
-    with_gaps = frozenset(name for entry in keys.missing if isinstance(entry, dict) for name in entry)
-    table = replace(table, left_out=body.left_out(table.origins.max(initial=0)), with_gaps=with_gaps)
-    read = {name: parser.finish() for name, parser in parsers.items()}
-    used = {place: name for place, name in enumerate(names) if name in read}
-    refuse_unseen(table, body.layout, header.line, used, skip, keep)
-    strays.refuse(table, read)
-    for name in sorted((set(names) - set(header.names) - {*keys.keep, *(features or ())}) & set(read)):
-        if read.pop(name)[0].present.any():
-            raise SetupError(f"{path}: {name} has no name. Give it one, or set ignore = [{quoted(name)}].")
+def table_of(parts: Sequence[Part], keys: TableKeys, features: Collection[str] | None) -> Rows:
+    """The same as if the rows of all `parts` were in one file."""
+    table, read = _stacked(parts) if parts[1:] else (parts[0].table, dict(parts[0].read))
+    names = {name or f"column {n}" for part in parts for n, name in enumerate(part.names, 1)}
+    require_names(table.path, "ignore", keys.ignore if features is None else (), names)
     if keys.label:
         table, read = _labelled(table, read, keys.label, keys)
-    notes = []
+    notes, forms = [], []
     if keys.group in read:
         group = read.pop(keys.group)[0]
         table = replace(table, people=_people(group, keys.group, table.place))
         notes += [rounded_codes(table, keys.group)] * is_rounded(group.numbers)
-    columns, marks = _settled(read, keys, header, table.place)
-    for name, column in columns.items():
+    columns = _with_kinds(read, keys, table.place)
+    for name, column in ((name, column) for name, column in columns.items() if column.is_text):
         notes += _merged_spellings(table, name, column)
-        notes += doubts(table, name, column, is_listed=name in keys.categorical) if column.is_text else ()
-    notes += layout_notes(table, body.layout, header.names, columns, keys.keep if features is None else names)
-    missing = sorted({quoted(cell) for parser in parsers.values() for cell in parser.missing_as if cell})
-    form = [header.sheet.form, "decimal commas" if "," in marks else "", header.note]
-    form.append(f"missing values written as {' or '.join(missing)}" if missing else "")
-    if shares := [ticked(name) for place, name in used.items() if place in body.layout.percent]:
-        form.append(f"55% as 0.55 in {' and '.join(shares)}")
-    form.append(f"without {named_rows(table.unit, body.skipped)}" if body.skipped else "")
-    columns = {LABEL if name == keys.label else name: column for name, column in columns.items()}
-    return replace(table, columns=columns, form=", ".join(filter(None, form)), notes=(*notes, *table.notes))
+        notes += doubts(table, name, column, is_listed=name in keys.categorical)
+    for number, part in enumerate(parts):  # each may write its numbers and dates in its own way
+        rows = (
+            slice(None) if table.part_of is None else slice(*table.part_of.searchsorted([number, number + 1]))
+        )
+        own = replace(part.table, origins=table.origins[rows], parts=table.parts)
+        own = replace(own, part_of=None if table.part_of is None else table.part_of[rows])
+        cells = {name: (column.take(rows), read[name][1][rows]) for name, column in columns.items()}
+        numbers, marks = _numbers(cells, keys, part.usual_decimal, own.place)
+        for name, values in numbers.items():
+            columns[name].numbers[rows] = values
+        kept = keys.keep if features is None else names
+        notes += layout_notes(own, part.layout, part.names, {n: c for n, (c, _) in cells.items()}, kept)
+        forms.append(
+            ", ".join(filter(None, [part.form[0], "decimal commas" * ("," in marks), *part.form[1:]]))
+        )
+    for name in columns.keys() & keys.dates:
+        columns[name] = replace(Column.of_numbers(columns[name].numbers), is_date=True)
+    forms[1:] = [f"{part.table.path.name} ({form})" for part, form in zip(parts[1:], forms[1:], strict=True)]
+    return replace(
+        table,
+        columns={LABEL if name == keys.label else name: column for name, column in columns.items()},
+        form=forms[0] + f", followed by {listed(forms[1:])}" * (len(parts) > 1),
+        notes=(*notes, *table.notes),
+        with_gaps=frozenset(name for entry in keys.missing if isinstance(entry, dict) for name in entry),
+    )
 
 
-def _used(path: Path, names: Sequence[str], keys: TableKeys, features: Collection[str] | None) -> list[str]:
-    named = {"label": [keys.label], "group": [keys.group]}
-    if features is None:
-        named |= {"ignore": [*keys.ignore], "keep": [*keys.keep], "categorical": [*keys.categorical]}
-    named["missing"] = [name for entry in keys.missing if isinstance(entry, dict) for name in entry]
-    if features is not None and keys.label:  # a test file may lack a column that is ignored
-        named["missing"] = [name for name in named["missing"] if name not in keys.ignore]
-    for key, those in named.items():
-        for name in filter(None, those):
-            if name not in names:
-                raise SetupError(printable(f"{path}: {unknown(f'column `{name}` in `{key}`', name, names)}"))
-    if features is None:
-        return [name for name in names if name not in keys.ignore or name == keys.group]
-    if lacking := sorted(set(features) - set(names)):
-        raise SetupError(f"{path} lacks {listed(map(ticked, lacking))}. Add or rename columns to match.")
-    wanted = {*features, keys.label, keys.group}
-    return [name for name in names if name in wanted]
+def _stacked(parts: Sequence[Part]) -> tuple[Rows, dict[str, tuple[Column, Array]]]:
+    tables, names = [part.table for part in parts], dict.fromkeys(n for part in parts for n in part.read)
+    files = [table.path for table in tables]
+    places = [f"{p.table.path}{f', {p.form[0]}' * (files.count(p.table.path) > 1)}" for p in parts]
+    for part, place in zip(parts, places, strict=True):
+        if lacking := [name for name in names if name not in part.read]:
+            raise SetupError(
+                f"{place} lacks {listed(map(ticked, lacking))}, which another file or sheet has. Add or "
+                "rename columns to match, or list them in `ignore`."
+            )
+    read = {}
+    for name in names:
+        (first, *others), forms = zip(*(part.read[name] for part in parts), strict=True)
+        read[name] = first.followed_by(*others), np.concatenate(forms)
+    reasons = {reason for table in tables for reason in table.left_out}
+    return replace(
+        tables[0],
+        origins=np.concatenate([table.origins for table in tables]),
+        notes=tuple(note for table in tables for note in table.notes),
+        unused={
+            name: [c for t in tables for c in t.unused.get(name, [""] * len(t))] for name in tables[0].unused
+        },
+        left_out={why: [line for table in tables for line in table.left_out.get(why, ())] for why in reasons},
+        parts=[(table.path, f"{place}, {table.unit}") for table, place in zip(tables, places, strict=True)],
+        part_of=np.repeat(np.arange(len(tables), dtype=np.int32), [*map(len, tables)]),
+    ), read
 
 
 def _people(column: Column, name: str, place: Place) -> Array:
@@ -107,22 +96,29 @@ def _people(column: Column, name: str, place: Place) -> Array:
     return column.hashes()
 
 
-def _settled(
-    read: Parsed, keys: TableKeys, header: Header, place: Place
-) -> tuple[dict[str, Column], set[str]]:
+def _with_kinds(read: Parsed, keys: TableKeys, place: Place) -> dict[str, Column]:
     if keys.label and keys.label in map(str.lower, (label := read[keys.label][0]).words):
         row = int((label.looked_up({key_of(keys.label): 0}) == 0).argmax())
         raise SetupError(
             f"{place(row)}: the label is {quoted(keys.label)}, its column's own name. If the row repeats the "
             "header, remove it. If the file has no header, list the names in `columns`."
         )
-    kinds = {
+    kinds = {name: column for name, (column, _) in read.items()}
+    return kinds | {
         name: replace(column, is_text=True) if name in keys.categorical else with_kind(name, column, place)
-        for name, (column, _) in read.items()
+        for name, column in kinds.items()
+        if name not in keys.dates
     }
-    numeric = {name: (column, read[name][1]) for name, column in kinds.items() if not column.is_text}
-    settled, marks = with_decimal_marks(numeric, keys.decimal, header.sheet.usual_decimal, place)
-    return kinds | settled, marks
+
+
+def _numbers(
+    read: Parsed, keys: TableKeys, usual: str | None, place: Place
+) -> tuple[dict[str, Array], set[str]]:
+    """Of one part's columns of numbers and of dates; and its decimal marks."""
+    numeric = {name: cells for name, cells in read.items() if not cells[0].is_text and name not in keys.dates}
+    settled, marks = with_decimal_marks(numeric, keys.decimal, usual, place)
+    days = {name: days_in(name, read[name][0], keys.date_order, place) for name in keys.dates if name in read}
+    return {name: column.numbers for name, column in settled.items()} | days, marks
 
 
 def _merged_spellings(table: Rows, name: str, column: Column) -> Iterator[str]:
@@ -150,4 +146,4 @@ def _labelled(
         name: (column.take(has_label).without_unused_words(), forms[has_label])
         for name, (column, forms) in read.items()
     }
-    return replace(table.take(has_label), notes=(note,), left_out=left_out), read
+    return replace(table.take(has_label), notes=(*table.notes, note), left_out=left_out), read

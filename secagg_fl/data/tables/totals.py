@@ -23,7 +23,7 @@ _CAPTIONS = {
     "statistics": "iqr|range|variance|sem",
 }
 _CAPTION = re.compile(rf"\b(?:{'|'.join(f'({words})' for words in _CAPTIONS.values())})\b", re.IGNORECASE)
-_LETTERS = re.compile(r"[a-zA-Z][a-zA-Z =:.]")
+_LETTERS = re.compile(r"\b[a-zA-Z](?:[a-zA-Z]+\b|[ =:.])")
 _LONGEST_CAPTION = 40
 _BY_SORTING: dict[str, Callable[[Array], float]] = {"medians": np.median, "minima": np.min, "maxima": np.max}
 _MOST_COLUMNS, _FIRST, LAST = 32, 3, 10
@@ -97,8 +97,10 @@ class _Search:
         self._uses = Counter(clues.captions.values())
         self._sizes = np.zeros(self._rows)  # how far a row stands out, as a subtotal does
         for column in columns:
-            size = np.fmax(np.abs(column), 0)
-            self._sizes += size / (size.mean() or 1)
+            size = np.abs(column)
+            size[np.isnan(size)] = 0
+            size /= size.mean() or 1
+            self._sizes += size
 
     def rarest_blank(self, row: int) -> float:
         """Of the columns that are empty in this row, the least share of empty cells."""

@@ -1,0 +1,101 @@
+"""One file or sheet of a table: which of its columns are used, and which rows are refused or skipped."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from secagg_fl.data.names import quoted, ticked
+from secagg_fl.data.options import TableKeys
+from secagg_fl.data.tables.body import Body
+from secagg_fl.data.tables.cells import ColumnParser, Parsed
+from secagg_fl.data.tables.columns import Rows
+from secagg_fl.data.tables.header import Sheet, find_header
+from secagg_fl.data.tables.layout import SheetLayout, refuse_unseen
+from secagg_fl.data.tables.pieces import texts
+from secagg_fl.data.tables.skipping import ListedRows, named_rows
+from secagg_fl.data.tables.stray_rows import StrayRows
+from secagg_fl.errors import SetupError
+from secagg_fl.settings import unknown
+from secagg_fl.text import listed, printable
+
+
+class Part(NamedTuple):
+    """Its cells are read. Each column's kind is still open, since all parts decide it together."""
+
+    table: Rows  # with no columns yet
+    read: Parsed
+    names: Sequence[str]  # of all its columns
+    layout: SheetLayout
+    usual_decimal: str | None
+    form: list[str]  # how it was read
+
+
+def read_part(
+    path: Path,
+    sheets: Sequence[Sheet],
+    keys: TableKeys,
+    features: Collection[str] | None,
+    prefixes: Sequence[str],
+) -> Part:
+    """Reads these `features`, or else every column that `keys` leaves. Without a label, keeps the others."""
+    skip, keep = ListedRows("skip_rows", keys, prefixes), ListedRows("keep_rows", keys, prefixes)
+    header = find_header(path, sheets, [keys.label] if keys.label else features or (), keys.columns, skip)
+    names = [name or f"column {place}" for place, name in enumerate(header.names, 1)]
+    parsers = {
+        name: ColumnParser(keys.missing_in(name), name in keys.categorical, keys.censored.get(name))
+        for name in _used(path, names, keys, features)
+    }
+    unused: dict[str, list[str]] = {} if keys.label else {n: [] for n in names if n not in parsers}
+    body, strays = Body(path, header, skip), StrayRows(header, keys, skip, keep)
+    origins = [np.zeros(0, np.int64)]
+    # `columns` may name fewer than are stored.
+    for numbers, piece in body.pieces(strays.add_ragged, typed=not keys.columns):
+        origins.append(numbers)
+        strays.add(numbers, piece, [name not in parsers for name in names])
+        for name, cells in zip(names, piece, strict=True):
+            if name in parsers:
+                parsers[name].add(cells)
+            if name in unused:
+                unused[name] += texts(cells)
+    table = Rows(path, {}, np.concatenate(origins), header.sheet.unit, keys.label, unused=unused)
+    read = {name: parser.finish() for name, parser in parsers.items()}
+    notes = tuple(f"{path}: {doubt}" for name in read if (doubt := header.sheet.doubts.get(name)))
+    table = replace(table, left_out=body.left_out(table.origins.max(initial=0)), notes=notes)
+    used = {place: name for place, name in enumerate(names) if name in read}
+    refuse_unseen(table, body.layout, header.line, used, skip, keep)
+    strays.refuse(table, read)
+    for name in sorted((set(names) - set(header.names) - {*keys.keep, *(features or ())}) & set(read)):
+        if read.pop(name)[0].present.any():
+            raise SetupError(f"{path}: {name} has no name. Give it one, or set ignore = [{quoted(name)}].")
+    missing = sorted({quoted(cell) for parser in parsers.values() for cell in parser.missing_as if cell})
+    form = [header.sheet.form, header.note]
+    form.append(f"missing values written as {' or '.join(missing)}" if missing else "")
+    if shares := [ticked(name) for place, name in used.items() if place in body.layout.percent]:
+        form.append(f"55% as 0.55 in {' and '.join(shares)}")
+    form.append(f"without {named_rows(table.unit, body.skipped)}" if body.skipped else "")
+    return Part(table, read, header.names, body.layout, header.sheet.usual_decimal, form)
+
+
+def _used(path: Path, names: Sequence[str], keys: TableKeys, features: Collection[str] | None) -> list[str]:
+    named: dict[str, Sequence[str | None]] = {"label": [keys.label], "group": [keys.group]}
+    if features is None:
+        named |= {"keep": keys.keep, "categorical": keys.categorical, "dates": keys.dates}
+    named["missing"] = [name for entry in keys.missing if isinstance(entry, dict) for name in entry]
+    named |= {"censored": [*keys.censored], "keep_codes": keys.keep_codes}
+    for key, those in named.items():
+        # A test file may lack a column that is ignored.
+        require_names(path, key, [n for n in those if n and (n not in keys.ignore or key == "group")], names)
+    if features is None:
+        return [name for name in names if name not in keys.ignore or name == keys.group]
+    if lacking := sorted(set(features) - set(names)):
+        raise SetupError(f"{path} lacks {listed(map(ticked, lacking))}. Add or rename columns to match.")
+    wanted = {*features, keys.label, keys.group}
+    return [name for name in names if name in wanted]
+
+
+def require_names(path: Path, key: str, given: Collection[str], names: Collection[str]) -> None:
+    for name in (name for name in given if name not in names):
+        raise SetupError(printable(f"{path}: {unknown(f'column `{name}` in `{key}`', name, names)}"))
