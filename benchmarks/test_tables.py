@@ -1,8 +1,10 @@
-"""Time and memory from a site's CSV file to its tensors, as the rows grow."""
+"""Time and memory from a site's file to its tensors: as the rows grow, and beside pandas."""
 
 import asyncio
 import gc
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 from fractions import Fraction
 
 import numpy as np
@@ -28,12 +30,16 @@ def write_table(path, total, rows=1000):
             pd.DataFrame(columns).to_csv(file, index=False, header=not start)
 
 
+def read(path):
+    keys = {"train": path, "label": "outcome", "ignore": ["patient_id"], "test_fraction": 0.25}
+    return load(keys, path.parent, "table")
+
+
 async def measure(path):
     gc.collect()
     process.forget_peak()
     idle, marks = process.resident_mib(), [time.perf_counter()]
-    keys = {"train": path, "label": "outcome", "ignore": ["patient_id"], "test_fraction": 0.25}
-    splits = load(keys, path.parent, "table")
+    splits = read(path)
     marks.append(time.perf_counter())
 
     async def ask(query):
@@ -72,3 +78,37 @@ def test_tables(benchmark, result, tmp_path, case):
     )
     for name in ("seconds", "peak_mib"):
         result.at_most(f"growth of {name} for 10 times the rows", large[name] / max(small[name], 1e-9), 12)
+
+
+def cost(reader, path, small):
+    """The least CPU seconds of five reads, and the first one's memory. `small` pays for the imports."""
+    reader(small)
+    process.forget_peak()
+    idle, each = process.resident_mib(), []
+    for _ in range(5):
+        start = time.process_time()
+        reader(path)
+        each.append((time.process_time() - start, process.peak_mib() - idle))
+    return min(each)[0], each[0][1]
+
+
+@pytest.mark.cases("Tables beside pandas", full={"1M": 1_000_000}, quick={"10k": 10_000})
+def test_reading_beside_pandas(benchmark, result, tmp_path, case):
+    for name, rows in {"table": case, "small": 1000}.items():
+        write_table(tmp_path / f"{name}.csv", rows)
+        pd.read_csv(tmp_path / f"{name}.csv").to_parquet(tmp_path / f"{name}.parquet")
+    readers = {"pandas": (pd.read_csv, "csv"), "csv": (read, "csv"), "parquet": (read, "parquet")}
+    costs = {}
+
+    def run():
+        for name, (reader, suffix) in readers.items():  # each in a new process, which has no memory to reuse
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                files = tmp_path / f"table.{suffix}", tmp_path / f"small.{suffix}"
+                costs[name] = pool.submit(cost, reader, *files).result(250)
+
+    repeat(benchmark, run, 1)
+    result.add(reading=[{"reader": name, "cpu": cpu, "peak_mib": mib} for name, (cpu, mib) in costs.items()])
+    for name in ("csv", "parquet") if case >= 1_000_000 else ():  # in a small table, fixed costs decide
+        result.at_most(
+            f"time for {name}, over that of pandas.read_csv", costs[name][0] / costs["pandas"][0], 4
+        )

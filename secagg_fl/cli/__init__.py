@@ -196,6 +196,13 @@ async def _validate(file: Path, metric: str | None, as_json: bool) -> None:
 @click.option("--decimal", metavar="MARK", help='"." or ",", where the table does not show which it uses.')
 @click.option("--sheet", metavar="NAME", help="The worksheet, where several hold such a table.")
 @click.option("--encoding", metavar="NAME", help="For text in an unusual encoding, such as cp1250.")
+@click.option("--keep-codes", multiple=True, metavar="COLUMN", help="Read its codes, not its value labels.")
+@click.option("--date-order", metavar="ORDER", help="dmy or mdy, where the dates do not show it.")
+@click.option("--censored", multiple=True, metavar="COLUMN=HOW", help="<5 as limit, half or missing.")
+@click.option("--image", metavar="COLUMN", help="FILE lists images, with their paths in this column.")
+@click.option("--url", metavar="URL", help="A database. FILE then holds the SQL query.")
+@click.option("--password-env", metavar="NAME", help="The environment variable with its password.")
+@click.option("--query-timeout", type=float, metavar="SECONDS", help="How long to wait for it. Default: 600.")
 def _predict(run: Path, file: Path, out: Path | None, **keys: Any) -> None:
     """Apply a run's model to new rows or images, offline.
 
@@ -205,6 +212,7 @@ def _predict(run: Path, file: Path, out: Path | None, **keys: Any) -> None:
     from secagg_fl.cli.predict import run_prediction
 
     keys |= {key: keys[key] and keys[key].split(",") for key in ("columns", "skip_rows", "keep_rows")}
+    keys["censored"] = dict(entry.rpartition("=")[::2] for entry in keys["censored"])
     run_prediction(run, file, out, {key: value for key, value in keys.items() if value})
 
 

@@ -19,7 +19,8 @@ from secagg_fl.runs.portable import Portable, read_portable
 from secagg_fl.training.batches import InputTypes
 
 _KEYS = "columns|missing|skip_rows|keep_rows|decimal|sheet|encoding"  # of worker.toml, which here are flags
-_KEY = re.compile(rf'`({_KEYS})`|\b({_KEYS}) = (\[(?:"[^"]*"|[^]"])*\]|"[.,]")')
+_KEYS += "|keep_codes|date_order|censored|image|url|password_env|query_timeout"
+_KEY = re.compile(rf'`({_KEYS})`|\b({_KEYS}) = (\[(?:"[^"]*"|[^]"])*\]|"[.,]"|"[dmy]{{3}}")')
 _MAX_ROWS, _MAX_VALUES = 256, 2**21  # in one batch
 
 
@@ -99,7 +100,7 @@ def _table(portable: Portable, inputs: Inputs, outputs: torch.Tensor) -> Iterato
     has_classes = kind == "classes" or (kind != "value" and width == 1)
     if has_classes and width == 1:
         values = torch.cat([1 - values, values], 1)
-    known = (portable.preprocessing and portable.preprocessing.class_names) or []
+    known = ((saved := portable.preprocessing) and (saved.class_names or saved.label_names)) or []
     names = [known[place] if place < len(known) else str(place) for place in range(values.shape[1])]
     if kind == "value":
         heading = ["prediction"] if width == 1 else [f"prediction_{name}" for name in names]

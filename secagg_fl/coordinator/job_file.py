@@ -51,6 +51,10 @@ def read_job(path: Path, *, simulated: bool = False) -> JobFile:
             values[key] = str(folder / Path(values[key]).expanduser())
     if isinstance(holdout := values.get("holdout"), dict) and isinstance(holdout.get("test"), str):
         holdout["test"] = str(folder / Path(holdout["test"]).expanduser())
+    elif isinstance(holdout, dict) and isinstance(holdout.get("test"), list):
+        holdout["test"] = [str(folder / Path(str(file)).expanduser()) for file in holdout["test"]]
+    elif isinstance(holdout, dict) and str(holdout.get("url")).startswith("sqlite:///"):
+        holdout["url"] = f"sqlite:///{folder / Path(holdout['url'].removeprefix('sqlite:///')).expanduser()}"
 
     def config_for_seed(seed: int) -> ModelConfig:
         model = _build_model(values["config"].get("model"), folder, seed)

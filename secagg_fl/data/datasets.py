@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, S
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,15 @@ class Splits:
 
     def schema(self) -> Schema:
         train, has_test = self.train, self.test is not None
+        if isinstance(train, ImageRows):
+            return Schema(
+                kind=train.kind,
+                label=train.label_name,
+                label_shape=(len(train.label_names),) if train.label_names else None,
+                has_test=has_test,
+                label_names=train.label_names,
+                has_masks=train.masks is not None,
+            )
         if isinstance(train, Rows):
             return Schema(
                 kind=train.kind,
@@ -152,6 +162,7 @@ def _checksum(split: Dataset, rows: Sequence[int]) -> int:
     arrays: list[Array] = []
     if isinstance(split, ImageRows):
         arrays = [split.facts["digest"], split.columns[LABEL].hashes()]
+        arrays += [] if split.targets is None else [split.targets]
     elif type(split) is TensorDataset:
         dense = (t.detach() for t in split.tensors if t.layout == torch.strided)
         arrays = [t.view(_AS_BITS.get(t.element_size(), t.dtype)).numpy(force=True) for t in dense]
@@ -164,7 +175,14 @@ def _checksum(split: Dataset, rows: Sequence[int]) -> int:
 def _description(train: Rows, test: Rows | None) -> Iterator[str]:
     label = train.columns[LABEL]
     if isinstance(train, ImageRows):
-        yield f"images of the classes {listed(map(ticked, label.keyed(label.is_text)[1]), 30)}"
+        what = "volumes" if len(train) and train.facts["is_volume"].all() else "images"
+        if train.masks is not None:
+            values = sorted({*chain(*np.asarray(train.mask_values))})
+            yield f"{what} with masks of the values {listed(map(str, values), 30)}"
+        elif train.label_names:
+            yield f"{what} with the labels {listed(map(ticked, train.label_names), 30)}"
+        else:
+            yield f"{what} of the classes {listed(map(ticked, label.keyed(label.is_text)[1]), 30)}"
         yield from train.depths()
         return
     yield from (
@@ -227,18 +245,22 @@ def _under(key: str) -> Iterator[None]:
 
 def _from_files(source: Source, base: Path, key: str) -> Splits:
     with _under(origin := f"{key}.{'query' if source.url else 'train'}"):
-        reader, path = choose(source.train or None, base, source, "table" if source.label else "arrays")
+        reader, path = choose(
+            source.train or None, base, "table" if source.label else "arrays", lists_images=bool(source.image)
+        )
     stray = [name for name in TableReader.keys if getattr(source, name) and name not in reader.keys]
     if stray and reader.claims(path):
         raise SetupError(f"`{key}.{stray[0]}` does not apply to {SPOKEN[reader.kind]}. Remove it.")
-    if "label" in reader.keys and not source.label:
+    if "label" in reader.keys and not (source.label or source.labels or source.mask):
         raise SetupError(f"`{key}.label` is missing: name the column of {path.name} that is to be predicted.")
     with _under(origin):
         train, test = reader.read(path, source, None, labelled=True), None
     readers, files = dict(reader.files(path)), {path: train}
     if source.test:
         with _under(f"{key}.test"):
-            reader, path = choose(source.test, base, source, reader.kind, strict=True)
+            reader, path = choose(
+                source.test, base, reader.kind, lists_images=bool(source.image), strict=True
+            )
             files[path] = test = reader.read_test(path, source, train)
         readers |= reader.files(path)
     faults = [] if isinstance(train, Rows) else list(array_faults.in_files(files))

@@ -22,6 +22,7 @@ from secagg_fl.data.preprocessing import (
     Note,
     Preprocessing,
     SchemaMismatch,
+    check_dimensions,
     check_kind,
     is_far,
     is_missing,
@@ -65,15 +66,22 @@ def read_inputs(preprocessing: Preprocessing | None, path: str | os.PathLike[str
         assert preprocessing is not None  # or `_read` had refused rows
         notes += rows.notes
         if isinstance(rows, ImageRows):
+            check_dimensions(rows, preprocessing.model_copy(update={"private": False}), notes.append)
             notes += rows.warnings(preprocessing.picture_range, can_set_range=False)
-            return Inputs({"file": rows.origins.tolist()}, tuple(notes), _image_batches(rows, preprocessing))
+            batches = _image_batches(rows, preprocessing)
+            return Inputs(_labels_of_rows(rows, "file"), tuple(notes), batches)
         x = table_inputs(rows, preprocessing, notes.append)
     doubts = _doubts(rows, preprocessing, notes.append)
-    first = rows.unit
+    return Inputs(_labels_of_rows(rows, rows.unit), tuple(notes), x.__getitem__, doubts)
+
+
+def _labels_of_rows(rows: Rows, first: str) -> dict[str, Sequence[str | int]]:
     while first in rows.unused:
         first = f"_{first}"
-    kept = {name: cells for name, cells in rows.unused.items() if any(cells)}
-    return Inputs({first: rows.origins.tolist(), **kept}, tuple(notes), x.__getitem__, doubts)
+    return {
+        first: rows.origins.tolist(),
+        **{name: cells for name, cells in rows.unused.items() if any(cells)},
+    }
 
 
 def _doubts(rows: Rows, preprocessing: Preprocessing, note: Note) -> dict[str, list[int]]:
@@ -147,14 +155,22 @@ def _read(
 ) -> Rows | TensorDataset:
     kind = preprocessing.kind if preprocessing and preprocessing.kind != "other" else "arrays"
     features, table_keys = preprocessing.features if preprocessing else (), TableKeys()
-    reader, path = choose(given, Path(), table_keys, kind)
+    reader, path = choose(given, Path(), kind, lists_images=bool(keys.get("image")))
     if given is not None and not path.exists():
         raise SetupError(f"{path} does not exist. Check the path.")
+    if (kind, reader.kind) == ("pictures", "table"):
+        raise SetupError(
+            f"{path} is read as a table, but the model takes images. If it lists them, set `image`."
+        )
     check_kind(path, reader.kind, preprocessing)
     if preprocessing and "label" in reader.keys:
         text = [feature.name for feature in features if feature.categories is not None]
         kinds = {"categorical": text, "dates": preprocessing.dates}
-        table_keys = TableKeys.checked({"label": preprocessing.label, **keys, **kinds})
+        target = {"label": preprocessing.label, "labels": preprocessing.label_names} if labelled else {}
+        table_keys = TableKeys.checked({**target, **keys, **kinds})
+        if labelled and not (table_keys.label or table_keys.labels or table_keys.mask):
+            key = "mask" if preprocessing.has_masks else "label"
+            raise SetupError(f"`{key}` is missing: name that column of {path}.")
     data: Rows | TensorDataset = reader.read(path, table_keys, [f.name for f in features], labelled)
     warnings = list(unused_keys((key for key, value in keys.items() if value), reader.files(path)))
     if isinstance(data, TensorDataset):
@@ -171,6 +187,6 @@ def _read(
     return data
 
 
-def _image_batches(rows: Rows, preprocessing: Preprocessing) -> Callable[[slice], torch.Tensor]:
+def _image_batches(rows: ImageRows, preprocessing: Preprocessing) -> Callable[[slice], torch.Tensor]:
     dataset = Images(rows, torch.zeros(len(rows)), preprocessing.shape, preprocessing.picture_range)
     return lambda span: torch.stack([dataset[row][0] for row in range(len(rows))[span]])

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from secagg_fl.data.names import code_of, column_name, quoted, ticked
 from secagg_fl.settings import Seconds, Settings, Whole, from_numpy
 
-LONGEST_SIDE = 1024  # of an image
+LONGEST_SIDE, MOST_VOXELS = 1024, 512**3  # of an image
 _PASSWORD = re.compile(r"://[^/@:]*:.*@|(?:pass(?:word|wd)|pwd)(?:=|%3d)", re.IGNORECASE | re.DOTALL)
 ROWS = re.compile(r"(.+:)?(?:(hidden|struck)|([0-9]{1,12})(?:-([0-9]{1,12}))?)")  # in `skip_rows`
 
@@ -81,6 +81,9 @@ class TableKeys(Settings):
     dates: _Columns = ()
     date_order: Literal["dmy", "mdy"] | None = None
     censored: dict[_Column, Literal["limit", "half", "missing"]] = Field(default_factory=dict)
+    image: _Column | None = None
+    mask: _Column | None = None
+    labels: _Columns = ()
     url: Annotated[str, AfterValidator(_without_password)] | None = None
     query: str | None = None
     password_env: str | None = None
@@ -90,6 +93,12 @@ class TableKeys(Settings):
     def _go_together(self) -> Self:
         if bool(self.url) != bool(self.query):
             raise ValueError("needs both `url` and `query`, or neither")
+        if (self.mask or self.labels) and not self.image:
+            raise ValueError("has `mask` or `labels`, which are for images: name their column in `image`")
+        if bool(self.label) + bool(self.labels) + bool(self.mask) > 1:
+            raise ValueError("may have only one of `label`, `labels` and `mask`: remove the others")
+        if self.labels and not 1 < len(set(self.labels)) == len(self.labels):
+            raise ValueError("needs two or more different columns in `labels`: for one, use `label`")
         if both := [
             n for n in self.dates if n in (self.label, self.group, *self.categorical, *self.censored)
         ]:
@@ -201,8 +210,11 @@ def _image_size(given: object) -> object:
     if given is None:
         return None
     sides = [from_numpy(side) for side in (given if isinstance(given, list | tuple) else (given, given))]
-    if len(sides) != 2 or not all(type(side) is int and 0 < side <= LONGEST_SIDE for side in sides):
-        raise ValueError(f"should be a side or [height, width], from 1 to {LONGEST_SIDE}, not {given!r:.80}")
+    if len(sides) not in (2, 3) or not all(type(side) is int and 0 < side <= LONGEST_SIDE for side in sides):
+        raise ValueError(
+            f"should be a side, [height, width] or [depth, height, width], from 1 to {LONGEST_SIDE}, not "
+            f"{given!r:.80}"
+        )
     return sides
 
 
@@ -231,4 +243,4 @@ class DataOptions(Settings):
     @property
     def image_shape(self) -> tuple[int, ...]:
         sides = self.picture_size if isinstance(self.picture_size, list) else [64, 64]
-        return (1 if self.picture_mode == "L" else 3, *sides)
+        return (1 if self.picture_mode == "L" or (len(sides) == 3 and not self.picture_mode) else 3, *sides)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
@@ -12,9 +12,19 @@ from torch.utils.data import TensorDataset
 from secagg_fl.data.differences import Moments, on_other_scales
 from secagg_fl.data.images.faults import ImageRows
 from secagg_fl.data.names import LABEL, keys_of, quoted, ticked
-from secagg_fl.data.options import LONGEST_SIDE, DataOptions
+from secagg_fl.data.options import LONGEST_SIDE, MOST_VOXELS, DataOptions
 from secagg_fl.data.readers.images import Images
-from secagg_fl.data.schema import MAX_COLUMNS, NEWER_KEYS, SPOKEN, Finite, Kind, Names, Shape, Text
+from secagg_fl.data.schema import (
+    MAX_COLUMNS,
+    NEWER_KEYS,
+    SPOKEN,
+    Finite,
+    Kind,
+    Names,
+    Shape,
+    Text,
+    spoken_target,
+)
 from secagg_fl.data.tables.columns import Array, Column, Rows
 from secagg_fl.text import listed
 from secagg_fl.transport.document import Document
@@ -28,6 +38,7 @@ _FARTHEST = 1e6  # standard deviations; keeps every input finite, whatever the p
 Note = Callable[[str], object]
 Reason = Literal["needs_recipe", "columns", "classes"]
 Scale = tuple[Finite, Annotated[Finite, Field(gt=0)]]  # mean and standard deviation
+_Rows = TypeVar("_Rows", bound=Rows)
 _Keys = Annotated[tuple[Text, ...], Field(max_length=MAX_INPUTS)]
 
 
@@ -81,6 +92,8 @@ class Preprocessing(Document):
     shape: Shape = ()  # of one input, except for a table
     picture_range: tuple[Finite, Finite] | None = None
     label: Text | None = None
+    label_names: Names = ()  # of images that have several labels
+    has_masks: bool = False  # the labels of `classes` are then the values in a mask
     classes: Annotated[tuple[Class, ...], Field(min_length=2, max_length=MAX_CLASSES)] | None = None
     classes_are_listed: bool = False  # by the job: any other label is then a mistake, not a rarity
     targets: Annotated[int, Field(ge=1, le=MAX_CLASSES)] = 1  # values to predict, without classes
@@ -95,8 +108,12 @@ class Preprocessing(Document):
             raise ValueError("a column appears twice")
         if self.kind == "pictures":
             sides = [side for side in self.shape[1:] if 0 < side <= LONGEST_SIDE]
-            if len(self.shape) != 3 or len(sides) != 2 or self.shape[0] not in (1, 3):
+            if len(self.shape) != len(sides) + 1 or len(sides) not in (2, 3) or self.shape[0] not in (1, 3):
                 raise ValueError(f"images have 1 or 3 channels, and sides from 1 to {LONGEST_SIDE}")
+            if math.prod(sides) > MOST_VOXELS:
+                raise ValueError(f"a volume may have {MOST_VOXELS} voxels: lower `picture_size`")
+        elif self.has_masks or self.label_names:
+            raise ValueError("only images have masks or several labels")
         if self.picture_range and not 0 < self.picture_range[1] - self.picture_range[0] < math.inf:
             raise ValueError("the range of an image's values must rise")
         if math.prod(self.shape) >= 2**31:
@@ -134,20 +151,64 @@ def check_kind(name: object, kind: Kind, preprocessing: Preprocessing | None) ->
 
 def prepare(rows: Rows, preprocessing: Preprocessing, note: Note) -> TensorDataset | Images:
     check_kind(rows.path, rows.kind, preprocessing)
+    if isinstance(rows, ImageRows):
+        return _images(rows, preprocessing, note)
+    rows, labels = _labelled(rows, preprocessing, note)
+    return TensorDataset(table_inputs(rows, preprocessing, note), labels)
+
+
+def _labelled(rows: _Rows, preprocessing: Preprocessing, note: Note) -> tuple[_Rows, torch.Tensor]:
     labels = (_targets if preprocessing.classes is None else _classes)(rows, preprocessing, note)
     if preprocessing.classes is not None and (labels < 0).any():
         rows, labels = rows.take(labels >= 0), labels[labels >= 0]
-    if isinstance(rows, ImageRows):
-        for warning in rows.warnings(value_range := preprocessing.picture_range):
-            note(warning)
-        shape, never_fail = preprocessing.shape, preprocessing.private
-        return Images(rows, torch.from_numpy(labels), shape, value_range, never_fail=never_fail)
-    return TensorDataset(table_inputs(rows, preprocessing, note), torch.from_numpy(labels))
+    return rows, torch.from_numpy(labels)
+
+
+def _images(rows: ImageRows, preprocessing: Preprocessing, note: Note) -> Images:
+    own = spoken_target(rows.label_names, rows.masks is not None)
+    if own != (wanted := spoken_target(preprocessing.label_names, preprocessing.has_masks)):
+        raise SchemaMismatch("classes", f"the images in {rows.path} have {own}, but the job needs {wanted}.")
+    labels: torch.Tensor | dict[str, int]
+    if preprocessing.has_masks:
+        labels = preprocessing.labels
+        outside = [
+            sorted(v for v in values if str(v) not in labels) for values in np.asarray(rows.mask_values)
+        ]
+        if any(outside):
+            fault = (
+                f"{rows.places(np.array([*map(bool, outside)]))}: the mask holds "
+                f"{listed(map(str, max(outside)), 5)}, and the job's classes are {listed(labels)}"
+            )
+            _misfit(
+                "classes", f"{fault}. Mend it, or have the job's `classes` list that", preprocessing, note
+            )
+    elif rows.label_names:
+        labels = torch.from_numpy(rows.targets)
+    else:
+        rows, labels = _labelled(rows, preprocessing, note)
+    check_dimensions(rows, preprocessing, note)
+    for warning in rows.warnings(value_range := preprocessing.picture_range):
+        note(warning)
+    return Images(rows, labels, preprocessing.shape, value_range, never_fail=preprocessing.private)
+
+
+def check_dimensions(rows: ImageRows, preprocessing: Preprocessing, note: Note) -> None:
+    takes_volumes = len(preprocessing.shape) == 4
+    if (others := rows.facts["is_volume"] != takes_volumes).any():
+        these, sides = ("flat", "[height, width]") if takes_volumes else ("volumes", "[depth, height, width]")
+        fault = f"{rows.places(others)}: these are {these}, and need a job with picture_size = {sides}"
+        _misfit("columns", fault, preprocessing, note)
+
+
+def _misfit(reason: Reason, fault: str, preprocessing: Preprocessing, note: Note) -> None:
+    if not preprocessing.private:
+        raise SchemaMismatch(reason, f"{fault}.")
+    note(f"{fault}. Under a privacy budget they stay, with zeros in place of what does not fit")
 
 
 def require_classes(rows: Rows, preprocessing: Preprocessing, min_rows: int) -> None:
     """Only a class that is too rare to be agreed may be left out of training, and not a site's every row."""
-    if not preprocessing.classes or preprocessing.private:
+    if not preprocessing.classes or preprocessing.private or preprocessing.has_masks:
         return
     column = rows.columns[LABEL]
     if not (outside := column.looked_up(preprocessing.labels) < 0).any():

@@ -1,7 +1,8 @@
 """The public facts about a site's dataset, and which sites do not fit the others."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -19,7 +20,7 @@ Text = Annotated[str, Field(max_length=200)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Shape = Annotated[tuple[Annotated[int, Field(ge=0, lt=2**31)], ...], Field(max_length=16)]
 Names = Annotated[tuple[Text, ...], Field(max_length=MAX_COLUMNS)]
-NEWER_KEYS = ("picture_range", "dates")  # they travel only where they are used
+NEWER_KEYS = ("picture_range", "dates", "label_names", "has_masks")  # they travel only where they are used
 Kind = Literal["arrays", "table", "pictures", "other"]
 _T = TypeVar("_T", str, tuple[int, ...])
 SPOKEN = {"arrays": "tensors", "other": "tensors", "table": "a table", "pictures": "a folder of images"}
@@ -35,10 +36,25 @@ class Schema(Document):
     label_shape: Shape | None = None
     has_test: bool = False
     dates: Names = ()  # the columns that the site's keys declare as dates
+    label_names: Names = ()  # of images that have several labels
+    has_masks: bool = False
+
+    @property
+    def has_one_label(self) -> bool:
+        return not self.has_masks and math.prod(self.label_shape or ()) == 1
+
+    @property
+    def target(self) -> str:
+        return spoken_target(self.label_names, self.has_masks)
 
     def to_plain(self) -> dict[str, Any]:
         """Release 0.2 refuses a key that it does not know, even an empty one."""
         return {key: value for key, value in super().to_plain().items() if value or key not in NEWER_KEYS}
+
+
+def spoken_target(label_names: Sequence[str], has_masks: bool) -> str:
+    several = f"the labels {', '.join(map(ticked, label_names))}"
+    return "masks" if has_masks else several if label_names else "one label"
 
 
 def _commonest(values: Iterable[_T | None]) -> _T | None:
@@ -58,6 +74,7 @@ def odd_ones(schemas: Mapping[str, Schema]) -> dict[str, str]:
     holders = Counter(name for schema in alike.values() for name in set(schema.columns))
     needed = {name for name, count in holders.items() if 2 * count >= len(alike)}
     shape = _commonest(schema.shape for schema in alike.values())
+    target = _commonest(schema.target for schema in alike.values())
     dates = {name for schema in alike.values() for name in schema.dates}
     for site, schema in alike.items():
         if lacking := sorted(needed.difference(schema.columns)):
@@ -67,6 +84,8 @@ def odd_ones(schemas: Mapping[str, Schema]) -> dict[str, str]:
                 + (f" (and has {listed(map(ticked, own))})" if own else "")
                 + "; add or rename there, or add to `ignore` at the other sites"
             )
+        elif schema.target != target:
+            odd[site] = f"its images have {schema.target}, and the others' have {target}; give them the same"
         elif plain := sorted(dates.intersection(schema.columns).difference(schema.dates)):
             odd[site] = f"other sites read {listed(map(ticked, plain))} as dates; list that in `dates` there"
         elif shape is not None and schema.shape not in (None, shape):
@@ -115,8 +134,10 @@ def shared_schema(schemas: Mapping[str, Schema], options: DataOptions) -> Schema
         label=_commonest(schema.label for schema in each),
         shape=_commonest(schema.shape for schema in each),
         label_shape=_commonest(schema.label_shape for schema in each),
+        dates=tuple(sorted(set(each[0].dates).intersection(*(schema.dates for schema in each)))),
+        label_names=each[0].label_names,
+        has_masks=each[0].has_masks,
     )
-    shared = shared.model_copy(update={"dates": tuple(n for n in shared.columns if n in each[0].dates)})
     if shared.kind == "table" and not shared.columns:
         raise SetupError("the sites' tables have no column in common. Give them the same header.")
     inputs, numbers = shared.columns, (*shared.columns, shared.label or "label")

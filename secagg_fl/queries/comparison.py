@@ -57,6 +57,8 @@ async def compare(
     cohort: Cohort, sites: int, shared: Schema, agreed: Agreed, pool: TableSummary
 ) -> list[str]:
     """The warnings. What is in `pool` is not summed again, since fewer sites might be in that sum."""
+    if shared.kind == "pictures" and not shared.has_one_label:
+        return []  # there is no column to compare
     label, regression = LABEL if shared.kind in _KINDS_OF_FILES else TENSOR_LABEL, agreed.regression
     measured = agreed.to_measure(shared)
     for batch in batches([name for name in measured if name not in pool.columns]):

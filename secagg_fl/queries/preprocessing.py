@@ -32,6 +32,10 @@ async def agree(
     targets = math.prod(shared.label_shape or ())
     scales = {LABEL if name not in shared.columns else name: tuple(s) for name, s in options.scales.items()}
     classes = listed_classes(options)
+    if shared.has_masks:
+        classes = _of_masks(classes)
+    elif shared.label_names and classes:
+        raise SetupError("`classes` is set, but the sites' images have several `labels`. Remove it.")
     find_classes = not regression and classes is None and targets == 1
     if find_classes and cohort is None:
         raise SetupError(
@@ -68,6 +72,8 @@ async def agree(
         "shape": options.image_shape if shared.kind == "pictures" else shared.shape or (),
         "picture_range": options.picture_range if shared.kind == "pictures" else None,
         "label": shared.label,
+        "label_names": shared.label_names,
+        "has_masks": shared.has_masks,
         "classes": classes,
         "classes_are_listed": options.classes is not None,
         "targets": targets,
@@ -123,6 +129,19 @@ def _about_codes(name: str, values: Sequence[str]) -> str:
         "are kept apart, except at a site on release 0.2. List both in the job's "
         f"`{'categories' if name else 'classes'}` if that is right, or only one if they mean the same"
     )
+
+
+def _of_masks(classes: tuple[Class, ...] | None) -> tuple[Class, ...]:
+    """Plain names stand for the values from 0 up, as they do for tensors."""
+    are_values = [label.removeprefix("-").isdecimal() for entry in classes or () for label in entry.labels]
+    if classes is None or not (all(are_values) or (not any(are_values) and len(are_values) == len(classes))):
+        raise SetupError(
+            "the sites' images have masks, so the job needs a loss for classes, and must list the masks' "
+            "values, as in classes = [0, 255] or classes = { background = [0], liver = [1, 2] }."
+        )
+    if all(are_values):
+        return classes
+    return tuple(Class(name=entry.name, labels=(str(value),)) for value, entry in enumerate(classes))
 
 
 def _numbered(labels: Sequence[str]) -> tuple[Class, ...]:

@@ -20,7 +20,7 @@ async def pooled_statistics(
 ) -> dict[str, Any]:
     """`other` counts the rows whose value is not listed, or too rare at their site to be counted."""
     shared, cohort = shared_schema(schemas, options), Cohort(ask, all_rows=True)
-    has_label = math.prod(shared.label_shape or ()) == 1
+    has_label = shared.has_one_label
     pool = await summarise(cohort, [*shared.columns, *([LABEL] if has_label else [])], options)
     classes = listed_classes(options)
     if classes and shared.kind in ("arrays", "other"):

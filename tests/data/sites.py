@@ -38,6 +38,15 @@ def site(folder, text, name="t.csv", **keys):
     return load({"train": name, "label": "outcome", **keys}, folder, "d")
 
 
+def contents(splits):
+    """All that a model depends on."""
+    return [
+        {name: (column.is_text, column.hashes().tolist()) for name, column in rows.columns.items()}
+        for rows in splits
+        if rows is not None
+    ]
+
+
 class Sum:
     def __init__(self, sites):
         self.sites, self.seen, self.logs = sites, [], [[] for _ in sites]

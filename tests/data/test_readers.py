@@ -14,7 +14,7 @@ from secagg_fl.data.readers import base
 from secagg_fl.data.tables.header import Sheet
 from secagg_fl.data.tables.pieces import as_text
 from tests.data import sites
-from tests.data.sites import HEADER, patients, preprocessing_of, site
+from tests.data.sites import HEADER, contents, patients, preprocessing_of, site
 
 ROWS = patients()
 
@@ -33,13 +33,6 @@ def toy(tmp_path, monkeypatch):
     monkeypatch.setattr(base, "READERS", [*base.READERS])
     base.register(JsonLines)
     return lambda rows, **keys: site(tmp_path, "\n".join(map(json.dumps, rows)), "t.jsonl", **keys)
-
-
-def contents(splits):
-    return [
-        {name: (column.is_text, column.hashes().tolist()) for name, column in rows.columns.items()}
-        for rows in splits
-    ]
 
 
 def test_a_new_reader_serves_training_testing_and_prediction(tmp_path, toy):

@@ -4,12 +4,14 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
+from secagg_fl.data.images.scans import Scan, read_scan
 from secagg_fl.data.tables.columns import Array
 
 if TYPE_CHECKING:
@@ -52,8 +54,33 @@ class Decoded(NamedTuple):
 
 
 def read_image(file: Path, shape: Sequence[int], value_range: Range | None = None) -> torch.Tensor:
-    """Stretched to `shape` (channels, height, width). Training, scoring and prediction all come this way."""
-    return to_tensor(decode(file), shape, value_range)
+    """Stretched to `shape`, with the channels first. Training, scoring and prediction all come this way."""
+    if (scan := read_scan(file)) is None:
+        return to_tensor(decode(file), shape, value_range)
+    if scan.is_volume:
+        return _of_volume(scan, shape, value_range or (0, scan.white))
+    return to_tensor(as_decoded(file, scan), shape, value_range)
+
+
+def as_decoded(file: Path, scan: Scan) -> Decoded:
+    """Of a scan that is no volume."""
+    from PIL import Image
+
+    grey = scan.values if scan.values.ndim == 2 else None
+    image = Image.fromarray(scan.values if grey is None else grey.astype(np.float32))
+    return Decoded(file, image, scan.white, scan.white, scan.is_inverted, False, grey)
+
+
+def _of_volume(scan: Scan, shape: Sequence[int], value_range: Range) -> torch.Tensor:
+    (low, high), (_, depth, height, width) = value_range, shape
+    values = torch.from_numpy(
+        np.nan_to_num((scan.values.astype(np.float32).clip(low, high) - low) / (high - low))
+    )
+    # Torch smooths only in two dimensions, so the slices come first, and then the depth.
+    resized = partial(torch.nn.functional.interpolate, mode="bilinear", antialias=True)
+    values = resized(values[None], (height, width))[0].flatten(1)
+    values = resized(values[None, None], (depth, height * width)).view(depth, height, width).clip(0, 1)
+    return (1 - values if scan.is_inverted else values).expand(*shape).contiguous()
 
 
 def decode(file: Path, *, draft: bool = False, low_bytes: bool = False) -> Decoded:

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from secagg_fl.data.images.decoding import FORMATS, Range, decode, to_tensor
+from secagg_fl.data.images.scans import read_scan
 from secagg_fl.data.tables.columns import Array, Rows
 
 _SET_RANGE = (
@@ -27,7 +28,7 @@ FAULTS = {  # what the images do, and what mends it
 }
 _MEASURED = [
     *((name, "f8") for name in ("white", "low", "median", "high")),
-    *((name, "?") for name in ("not_finite", "stack", "invisible")),
+    *((name, "?") for name in ("not_finite", "stack", "invisible", "is_volume")),
     ("digest", "u4"),  # of the pixels, to notice that they have changed
 ]
 _FACTS = [*_MEASURED, ("misplaced", "?"), ("folder_low", "f8"), ("folder_high", "f8")]
@@ -40,6 +41,9 @@ def measure(file: Path) -> tuple[Any, ...]:
     """The facts of one image. It raises whatever reading it for a batch would."""
     from PIL import Image
 
+    if scan := read_scan(file):
+        spread, digest = _spread(scan.values), zlib.crc32(np.ascontiguousarray(scan.values).data)
+        return scan.white, *spread, scan.is_stack, False, scan.is_volume, digest
     with Image.open(file, formats=FORMATS) as image:
         is_stack = getattr(image, "is_animated", False) and _is_stack(file)
         image.verify()  # a PNG's checksums, which decoding passes over
@@ -52,12 +56,16 @@ def measure(file: Path) -> tuple[Any, ...]:
         digest = zlib.crc32(ink.data, digest)
         is_invisible = ink.max() <= _UNSEEN < np.ptp(pixels, axis=(0, 1)).max()
         values = np.append(values[pixels[..., 3] > 0], decoded.white)
+    return decoded.white, *_spread(values), is_stack, is_invisible, False, digest
+
+
+def _spread(values: Array) -> tuple[float, float, float, bool]:
     if has_nan := values.dtype.kind == "f" and not np.isfinite(values).all():
         values = values[np.isfinite(values)]
     low, high = (values.min(), values.max()) if values.size else (0, 0)
     sample = values.ravel()[:: values.size // _SAMPLE | 1]
     median = np.median(sample[sample > low]) if (sample > low).any() else high  # `low` is often a background
-    return decoded.white, low, median, high, has_nan, is_stack, is_invisible, digest
+    return low, median, high, has_nan
 
 
 def _is_stack(file: Path) -> bool:
@@ -83,12 +91,17 @@ def facts_of(measured: Sequence[tuple[Any, ...]], misplaced: Array | bool = Fals
 
 @dataclass(frozen=True, eq=False)
 class ImageRows(Rows):
-    """The images of a folder, with the facts of each."""
+    """The images of a folder or a manifest, with their facts. With masks or `targets`, LABEL is empty."""
 
     facts: Array = field(kw_only=True)
+    label_names: tuple[str, ...] = ()  # if it has several labels
+    targets: Array | None = None  # a row of those for each image
+    masks: Array | None = None  # each one's file within `path`
+    mask_values: Array | None = None  # and the values in it
 
     def take(self, rows: Array) -> Self:
-        return replace(super().take(rows), facts=self.facts[rows])
+        by_image = {name: getattr(self, name) for name in ("facts", "targets", "masks", "mask_values")}
+        return replace(super().take(rows), **{n: a[rows] for n, a in by_image.items() if a is not None})
 
     def faults(self, value_range: Range | None) -> dict[str, Array]:
         """Which images have each of FAULTS."""

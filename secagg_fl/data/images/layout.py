@@ -69,7 +69,7 @@ def refuse_other_layouts(folder: Path, images: Iterable[str]) -> None:
     for path, names in sorted(below.items()):
         for group in (group for group in _by_role(names) if {"images", "masks"} <= group.keys()):
             found = f"{folder.joinpath(*path)} holds {ticked(group['images'])} and {ticked(group['masks'])}"
-            fix = "To train on pairs of image and mask, use a `loader`; to classify, move the masks out"
+            fix = "To segment, list the pairs in a table, and set `image` and `mask`; or move the masks out"
             raise SetupError(printable(f"{found}, and masks are no examples of a class. {fix}.", 2000))
     top: tuple[str, ...] = ()
     while len(below[top]) == 1 and "train" not in _splits(below[top]):  # as an archive unpacks

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from secagg_fl.data.options import TableKeys
-from secagg_fl.data.readers.base import Reader, Stack, reader_for
+from secagg_fl.data.readers.base import Reader, Stack, TableReader, reader_for
 from secagg_fl.data.readers.database import QUERY, DatabaseReader
+from secagg_fl.data.readers.manifest import ManifestReader
 from secagg_fl.data.schema import Kind
 from secagg_fl.errors import SetupError
 
@@ -16,9 +16,16 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def choose(
-    given: Paths | None, base: Path, keys: TableKeys, kind: Kind, *, strict: bool = False
+    given: Paths | None, base: Path, kind: Kind, *, lists_images: bool, strict: bool = False
 ) -> tuple[Reader[Any], Path]:
-    """The reader and the first file. With no path `given`, the rows come from the `url` in `keys`."""
+    """The reader and the first file. With no path `given`, the rows come from a database."""
+    if lists_images:
+        tables, path = choose(given, base, "table", lists_images=False)
+        if not isinstance(tables, TableReader):
+            raise SetupError(
+                f"`image` names a column, but {path} is no table. Name one that lists the images."
+            )
+        return ManifestReader(tables, base if given is None else path.parent), path
     if given is None:
         return DatabaseReader(base), QUERY
     names = [given] if isinstance(given, str | os.PathLike) else given

@@ -1,11 +1,11 @@
 """Folders of images. Only their names, and a few facts about each, are held in memory."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ import torch
 from secagg_fl.data.images.decoding import Range, read_image
 from secagg_fl.data.images.faults import ImageRows, facts_of, measure
 from secagg_fl.data.images.layout import files_in, misplaced, refuse_other_layouts
+from secagg_fl.data.images.masks import read_mask
+from secagg_fl.data.images.scans import NIFTI, is_scan
 from secagg_fl.data.names import CODE, LABEL, PLAIN_NUMBER, are_codes, keys_of, ticked, tidy
 from secagg_fl.data.options import TableKeys
 from secagg_fl.data.readers.base import SPLIT_KEYS, Reader, register
@@ -22,9 +24,11 @@ from secagg_fl.text import listed, printable
 
 _MAX_NOTES = 100
 _THREADS, _AT_ONCE = 4, 1000
-# Any other file that cannot be read may be an image, such as DICOM, which often has no suffix.
+# Any other file that cannot be read may be an image, since DICOM often has no suffix.
 _PAPERS = (".txt", ".md", ".csv", ".tsv", ".xlsx", ".json", ".xml", ".yaml", ".toml", ".html", ".log", ".py")
 _PAPER_NAMES = ("readme", "license", "licence")
+_T = TypeVar("_T")
+_Found = TypeVar("_Found")
 
 
 @register
@@ -32,7 +36,20 @@ class ImageReader(Reader[Rows]):
     """Reads a folder of images; for a prediction, also a single image."""
 
     kind, keys, is_default = "pictures", SPLIT_KEYS, True
-    suffixes = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+    suffixes = (
+        ".png",
+        ".jpg",
+        ".jpeg",
+        ".bmp",
+        ".gif",
+        ".tif",
+        ".tiff",
+        ".webp",
+        ".pgm",
+        ".ppm",
+        ".dcm",
+        *NIFTI,
+    )
 
     def claims(self, path: Path) -> bool:
         return path.is_dir() or super().claims(path)
@@ -40,7 +57,7 @@ class ImageReader(Reader[Rows]):
     def read(self, path: Path, keys: TableKeys, features: object, labelled: bool) -> Rows:
         if not path.is_file():
             return read_folder(path, labelled=labelled)
-        if isinstance(facts := "it is not a folder" if labelled else _facts_or_fault(path), str):
+        if isinstance(facts := "it is not a folder" if labelled else facts_or_fault(path), str):
             raise SetupError(printable(f"cannot use {path}: {facts}. Name a folder of images."))
         return ImageRows(path.parent, {}, np.array([path.name], object), "image", facts=facts_of([facts]))
 
@@ -53,7 +70,14 @@ def read_folder(folder: Path, *, labelled: bool = True) -> ImageRows:
         refuse_other_layouts(folder, (name for name in files if not _is_paper(name)))
     images, notes = {}, []
     left_out: defaultdict[LeftOut, list[str]] = defaultdict(list)
-    for name, facts in zip(files, _measured(folder, files), strict=True):
+    found = dict(zip(files, in_threads(facts_or_fault, [folder / name for name in files]), strict=True))
+    usable = [name for name, facts in found.items() if not isinstance(facts, str)]
+    scans = {name for name in usable if is_scan(folder / name)}
+    if any("/" in name or not labelled for name in usable if name not in scans):  # they may be copies
+        found |= dict.fromkeys(
+            scans, "it is DICOM or NIfTI among other images. To use both, list them in a table"
+        )
+    for name, facts in found.items():
         if isinstance(facts, str):
             left_out["skipped" if _is_paper(name) else "unreadable"].append(name)
             notes.append(printable(f"skipped {folder / name}: {facts}"))
@@ -65,8 +89,7 @@ def read_folder(folder: Path, *, labelled: bool = True) -> ImageRows:
     if not (names := list(images)):
         layout = " Give it one subfolder for each class, with the images in it." if labelled else ""
         raise SetupError(f"{folder} has no images to use{f' ({notes[0]})' if notes else ''}.{layout}")
-    if len(notes) > _MAX_NOTES:
-        notes[_MAX_NOTES:] = [f"skipped {len(notes) - _MAX_NOTES} more files in {folder}"]
+    notes = fewer(notes, folder)
     doubts = list(misplaced(names)) if labelled else []
     notes += [printable(f"in {folder}, {doubt}", 2000) for doubt, _ in doubts]
     if labelled and (empty := sorted(_top_folders(entries) - _top_folders(names))):
@@ -104,17 +127,24 @@ def _classes(names: Sequence[str]) -> Column:
     return Column(np.full(len(names), np.nan), codes.astype(np.int32), words, is_text=True)
 
 
-def _measured(folder: Path, names: Sequence[str]) -> Iterator[tuple[Any, ...] | str]:
+def fewer(skipped: list[str], where: Path) -> list[str]:
+    more = len(skipped) - _MAX_NOTES
+    return skipped[:_MAX_NOTES] + [f"skipped {more} more files in {where}"] * (more > 0)
+
+
+def in_threads(function: Callable[[_T], _Found], files: Sequence[_T]) -> Iterator[_Found]:
     with ThreadPoolExecutor(_THREADS) as pool:
-        for start in range(0, len(names), _AT_ONCE):
-            yield from pool.map(_facts_or_fault, [folder / name for name in names[start : start + _AT_ONCE]])
+        for start in range(0, len(files), _AT_ONCE):
+            yield from pool.map(function, files[start : start + _AT_ONCE])
 
 
-def _facts_or_fault(file: Path) -> tuple[Any, ...] | str:
+def facts_or_fault(file: Path) -> tuple[Any, ...] | str:
     from PIL import UnidentifiedImageError
 
     try:
-        return measure(file) if file.is_file() and file.stat().st_size else "it is empty"
+        if not file.exists():
+            return "it does not exist"
+        return measure(file) if file.is_dir() or (file.is_file() and file.stat().st_size) else "it is empty"
     except UnidentifiedImageError:
         return (
             "it is not an image of a known kind. Save it as PNG, or as a TIFF of 16 bits or of float32 grey"
@@ -124,27 +154,32 @@ def _facts_or_fault(file: Path) -> tuple[Any, ...] | str:
 
 
 class Images(torch.utils.data.Dataset[tuple[torch.Tensor, torch.Tensor]]):
-    """A dataset that decodes each image when it is used."""
+    """A dataset that decodes each image when it is used. With masks, `labels` has the class of each value."""
 
     def __init__(
         self,
-        rows: Rows,
-        labels: torch.Tensor,
+        rows: ImageRows,
+        labels: torch.Tensor | Mapping[str, int],
         shape: Sequence[int],
         value_range: Range | None,
         *,
         never_fail: bool = False,
     ) -> None:
-        self._rows, self.labels, self._never_fail = rows, labels, never_fail
+        self.labels = labels if isinstance(labels, torch.Tensor) else None
+        self._classes = {} if isinstance(labels, torch.Tensor) else labels
+        self._rows, self._never_fail = rows, never_fail
         self._shape, self._range = shape, value_range
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, row: int) -> tuple[torch.Tensor, torch.Tensor]:
-        file, label = self._rows.path / self._rows.origins[row], self.labels[row]
+        rows, sides = self._rows, self._shape[1:]
+        label = torch.zeros(*sides, dtype=torch.int64) if self.labels is None else self.labels[row]
         try:
-            return read_image(file, self._shape, self._range), label
+            if rows.masks is not None:
+                label = read_mask(file := rows.path / rows.masks[row], sides, self._classes)
+            return read_image(file := rows.path / rows.origins[row], self._shape, self._range), label
         except Exception as error:
             if self._never_fail:
                 return torch.zeros(*self._shape), label

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from secagg_fl.data.names import column_name, key_of, quoted, ticked
+from secagg_fl.data.names import column_name, key_of, quoted
 from secagg_fl.data.options import TableKeys
 from secagg_fl.data.readers.base import TableReader, in_batches, reading, register, stored_cells, typed_sheet
 from secagg_fl.data.tables.columns import Array
@@ -38,6 +38,8 @@ class ReadStatReader(TableReader):
 
         form, read = _FORMATS[path.suffix.lower()]
         with reading(path):
+            if read == "read_xport" and path.stat().st_size % 80:  # the format has no count of its rows
+                raise EOFError("its last record is cut short")
             table, about = getattr(pyreadstat, read)(str(path), encoding=keys.encoding, output_format="dict")
         labels = about.value_labels
         catalogs = (path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat"))
@@ -45,28 +47,24 @@ class ReadStatReader(TableReader):
             with reading(catalog):
                 labels = pyreadstat.read_sas7bcat(str(catalog), encoding=keys.encoding)[1].value_labels
             form += f" with the labels in {catalog.name}"
-        columns, doubts = [], {}
+        columns, partly = [], {}
         for stored, values in table.items():
             name, cells = column_name(stored), stored_cells(values)
             if about.readstat_variable_types[stored] == "float" and cells.dtype != object:
                 # By way of text, its 2.3 is the 2.3 that a CSV file would hold.
                 cells = cells.astype(np.float32).astype(str).astype(np.float64)
             if (own := labels.get(about.variable_to_label.get(stored))) and name not in keys.keep_codes:
-                cells, doubts[name] = _labelled(name, cells, own, keys)
+                cells, partly[name] = _labelled(name, cells, own, keys)
             columns.append(cells)
-        yield [typed_sheet(form, list(table), lambda: in_batches(columns))._replace(doubts=doubts)]
+        yield [typed_sheet(form, list(table), lambda: in_batches(columns))._replace(partly_labelled=partly)]
 
 
 def _labelled(name: str, cells: Array, labels: Mapping[Any, str], keys: TableKeys) -> tuple[Array, str]:
-    """The cells, and a warning. A scale that has labels only at its ends stays a column of numbers."""
+    """The cells; and an example, if only some have a label. They could be a scale or categories."""
     which, codes = distinct_texts(np.array(texts(cells), object))
     missing, known = {*map(key_of, keys.missing_in(name))}, {as_text(c): text for c, text in labels.items()}
     codes = ["" if {key_of(code), key_of(known.get(code, code))} & missing else code for code in codes]
     shown = [f"{code} is {quoted(known[code])}" for code in codes if code in known]
     if cells.dtype == object or name in keys.categorical or all(code in known for code in codes if code):
         return np.array([code and known.get(code, code) for code in codes], object)[which], ""
-    doubt = (
-        f"{ticked(name)} is read as numbers, since only some have a label ({listed(shown, 3)}). List such a "
-        f"value in `missing`, or the column in `categorical`. If numbers are meant, list it in `keep_codes`"
-    )
-    return np.array(codes, object)[which], doubt * bool(shown)
+    return np.array(codes, object)[which], listed(shown, 2) if shown else ""

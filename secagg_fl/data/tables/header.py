@@ -33,7 +33,7 @@ class Sheet(NamedTuple):
     batches: Callable[[], Iterator[list[Array]]] | None = None  # `lines` from 1 on, as typed columns
     layout: SheetLayout | None = None
     blocks: Callable[[int, int], Blocks] | None = None  # given the header's line and its width
-    doubts: Mapping[str, str] = {}  # by column, a warning in case it is used
+    partly_labelled: Mapping[str, str] = {}  # the columns with labels for only some values, and an example
 
 
 class Header(NamedTuple):

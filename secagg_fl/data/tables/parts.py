@@ -49,6 +49,7 @@ def read_part(
         for name in _used(path, names, keys, features)
     }
     unused: dict[str, list[str]] = {} if keys.label else {n: [] for n in names if n not in parsers}
+    unused |= {name: [] for name in (keys.image, keys.mask) if name}  # a path is needed as it is written
     body, strays = Body(path, header, skip), StrayRows(header, keys, skip, keep)
     origins = [np.zeros(0, np.int64)]
     # `columns` may name fewer than are stored.
@@ -62,8 +63,14 @@ def read_part(
                 unused[name] += texts(cells)
     table = Rows(path, {}, np.concatenate(origins), header.sheet.unit, keys.label, unused=unused)
     read = {name: parser.finish() for name, parser in parsers.items()}
-    notes = tuple(f"{path}: {doubt}" for name in read if (doubt := header.sheet.doubts.get(name)))
-    table = replace(table, left_out=body.left_out(table.origins.max(initial=0)), notes=notes)
+    if partly := {name: like for name in read if (like := header.sheet.partly_labelled.get(name))}:
+        examples = listed(f"{ticked(name)} ({like})" for name, like in partly.items())
+        raise SetupError(
+            f"{path}: only some values have a label in {examples}. To read the numbers, set keep_codes = "
+            f"[{', '.join(map(quoted, [*keys.keep_codes, *partly]))}]. Or list such a value in `missing`, or "
+            "the column in `categorical`."
+        )
+    table = replace(table, left_out=body.left_out(table.origins.max(initial=0)))
     used = {place: name for place, name in enumerate(names) if name in read}
     refuse_unseen(table, body.layout, header.line, used, skip, keep)
     strays.refuse(table, read)

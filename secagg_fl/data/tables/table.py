@@ -78,7 +78,6 @@ def _stacked(parts: Sequence[Part]) -> tuple[Rows, dict[str, tuple[Column, Array
     return replace(
         tables[0],
         origins=np.concatenate([table.origins for table in tables]),
-        notes=tuple(note for table in tables for note in table.notes),
         unused={
             name: [c for t in tables for c in t.unused.get(name, [""] * len(t))] for name in tables[0].unused
         },
@@ -146,4 +145,4 @@ def _labelled(
         name: (column.take(has_label).without_unused_words(), forms[has_label])
         for name, (column, forms) in read.items()
     }
-    return replace(table.take(has_label), notes=(*table.notes, note), left_out=left_out), read
+    return replace(table.take(has_label), notes=(note,), left_out=left_out), read
