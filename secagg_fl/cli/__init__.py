@@ -207,7 +207,7 @@ def _predict(run: Path, file: Path, out: Path | None, **keys: Any) -> None:
     """Apply a run's model to new rows or images, offline.
 
     RUN is a run's folder, a site's copy of it, or a .safetensors file in either. FILE is a table, an image,
-    a folder of images or a .npz file.
+    a folder or manifest of images, a query, or a .npz file.
     """
     from secagg_fl.cli.predict import run_prediction
 

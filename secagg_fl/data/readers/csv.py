@@ -18,7 +18,7 @@ from secagg_fl.errors import SetupError
 from secagg_fl.files import decoded, read_text_and_encoding
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
-_SMALLEST_BLOCK, _LARGEST_BLOCK, _LONGEST_CELL = 2**14, 2**20, 256  # bytes
+_SMALLEST_BLOCK, _LARGEST_BLOCK, _LONGEST_CELL = 2**14, 2**21, 256  # bytes
 _FIRST_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], "<u8")
 
 
@@ -121,5 +121,5 @@ def _split(block: bytes, separator: str, width: int) -> list[Array] | None:
         parts = [words[at] & _FIRST_BYTES.take(lengths, mode="clip")]
         parts += [words[at + n] & _FIRST_BYTES.take(lengths - n, mode="clip") for n in range(8, longest, 8)]
         is_filled |= parts[0].astype(np.int8) > ord(" ")
-        cells.append(np.stack(parts, 1).view(f"S{8 * len(parts)}")[:, 0])
+        cells.append((np.stack(parts, 1).ravel() if parts[1:] else parts[0]).view(f"S{8 * len(parts)}"))
     return cells if is_filled.all() else None

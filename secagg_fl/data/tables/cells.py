@@ -4,13 +4,14 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
 from secagg_fl.data.names import CODE, PLAIN_NUMBER, key_of, quoted, ticked, tidy
 from secagg_fl.data.tables.columns import LARGEST, Array, Column
 from secagg_fl.data.tables.doubts import cause_of
-from secagg_fl.data.tables.pieces import as_text, digits_of, distinct_texts
+from secagg_fl.data.tables.pieces import Digits, as_text, digits_of, distinct_texts
 from secagg_fl.errors import SetupError
 
 _MISSING = frozenset({"", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n"})
@@ -53,19 +54,24 @@ class ColumnParser:
         self._most_spellings = math.inf if is_categorical else _MOST_SPELLINGS
         self._spelled: list[tuple[Array, Array]] = []
         self._rows = 0
+        self._cell = lru_cache(2**12)(self._with_spelling)  # most come again in the next piece
 
     def add(self, cells: Array) -> None:
         """Plain numbers are read all at once. The rules for text read each distinct one of the others."""
-        if cells.dtype == object:
+        if cells.dtype.kind not in "OS":
+            numbers, forms, odd = _of_numbers(cells)
+        elif cells.dtype.kind == "S" and (digits := digits_of(cells)):
+            numbers, forms, odd = self._of_digits(digits)
+        else:
             numbers, forms, odd = (
                 np.zeros(len(cells)),
                 np.zeros(len(cells), np.int8),
                 np.ones(len(cells), bool),
             )
-        else:
-            numbers, forms, odd = self._of_bytes(cells) if cells.dtype.kind == "S" else _of_numbers(cells)
+        for number in self._missing_numbers:
+            odd |= numbers == number
         codes = np.full(len(cells), -1, np.int32)
-        if len(rows := np.flatnonzero(odd | np.isin(numbers, self._missing_numbers))):
+        if len(rows := np.flatnonzero(odd)):
             at = rows if len(rows) < len(cells) else slice(None)
             numbers[at], codes[at], forms[at] = self._of_text(cells[at], self._rows + rows)
         self._pieces.append((numbers, codes, forms))
@@ -75,6 +81,7 @@ class ColumnParser:
         """The column, with 1.234 and 1,234 read as fractions; and the form of each number."""
         numbers, codes, forms = map(np.concatenate, zip(*self._pieces, strict=True))
         self._pieces.clear()
+        self._cell.cache_clear()
         column = Column(numbers, codes, list(self._words))
         if 0 < len(self._spellings) <= self._most_spellings:
             spelled = np.full(len(column), -1, np.min_scalar_type(-len(self._spellings)))
@@ -83,8 +90,7 @@ class ColumnParser:
             column = replace(column, spelled=spelled, spellings=list(self._spellings))
         return column, forms
 
-    def _of_bytes(self, cells: Array) -> tuple[Array, Array, Array]:
-        digits = digits_of(cells)
+    def _of_digits(self, digits: Digits) -> tuple[Array, Array, Array]:
         forms = digits.has_point * np.int8(_POINT) + digits.has_comma * np.int8(_COMMA)
         forms += digits.like_thousands * np.int8(_POINT_OR_THOUSANDS - _POINT)
         keeps_codes = len(self._spellings) <= self._most_spellings
@@ -96,16 +102,16 @@ class ColumnParser:
             distinct, which[stored] = np.unique(np.asarray(cells)[stored], return_inverse=True)
             cells = np.array([*map(as_text, distinct.tolist()), ""], object)[which]
         which, distinct_cells = distinct_texts(cells)
-        numbers, codes, forms = zip(*map(self._read, distinct_cells), strict=True)
-        if len(self._spellings) <= self._most_spellings:
-            places = np.array([*map(self._spelling, distinct_cells, numbers)], np.int32)
-            if (places >= 0).any():
-                self._spelled.append((rows[is_code := places[which] >= 0], places[which][is_code]))
-        return np.array(numbers)[which], np.array(codes, np.int32)[which], np.array(forms, np.int8)[which]
+        numbers, codes, forms, places = map(np.array, zip(*map(self._cell, distinct_cells), strict=True))
+        if (places >= 0).any():
+            self._spelled.append((rows[is_code := places[which] >= 0], places[which][is_code]))
+        return numbers[which], codes[which], forms[which]
 
-    def _spelling(self, cell: str, number: float) -> int:
-        is_code = CODE.fullmatch(cell := cell.strip()) and not math.isnan(number)
-        return self._spellings.setdefault(cell, len(self._spellings)) if is_code else -1
+    def _with_spelling(self, cell: str) -> tuple[float, int, int, int]:
+        number, code, form = self._read(cell)
+        is_kept = len(self._spellings) <= self._most_spellings and not math.isnan(number)
+        is_code = is_kept and CODE.fullmatch(cell := cell.strip())
+        return number, code, form, self._spellings.setdefault(cell, len(self._spellings)) if is_code else -1
 
     def _read(self, cell: str) -> tuple[float, int, int]:
         match = _NUMBER.fullmatch(cell)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -40,7 +41,7 @@ class Column:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    @property
+    @cached_property
     def present(self) -> Array:
         has_number = ~np.isnan(self.numbers)
         return np.asarray(has_number | (self.codes >= 0) if self.words else has_number)

@@ -42,8 +42,9 @@ def _suspicion(name: str, column: Column) -> str | None:
         return "an identifier"
     if column.is_text:
         return _of_text(words, column)
-    numbers = column.numbers[column.present]
-    if (numbers != np.round(numbers)).any():
+    numbers = column.numbers if column.present.all() else column.numbers[column.present]
+    must_repeat = 2 * np.ptp(numbers) + 2 < len(numbers) and not _IF_VARIED.fullmatch(words)
+    if must_repeat or (numbers != np.round(numbers)).any():
         return None
     distinct = np.unique(numbers)
     is_named = _IF_VARIED.fullmatch(words) and len(distinct) > min(20, max(2, len(numbers) / 2))

@@ -46,6 +46,15 @@ def empty_cells(cells: Array) -> Array:
     return np.asarray(cells == "" if cells.dtype == object else np.ma.getmaskarray(cells))
 
 
+def may_hold_words(cells: Array) -> bool:
+    """Numbers do not, nor do identifiers such as MRN0042, whose letters all run on into digits."""
+    if cells.dtype.kind != "S":
+        return cells.dtype == object
+    letters = np.frombuffer(cells.astype(f"S{cells.itemsize + 1}").tobytes(), np.uint8)
+    is_letter = (letters | np.uint8(32)) - np.uint8(ord("a")) < 26
+    return bool((is_letter[:-1] & ~is_letter[1:] & (letters[1:] - np.uint8(ord("0")) > 9)).any())
+
+
 def distinct_texts(cells: Array) -> tuple[Array, Sequence[str]]:
     """Each cell's place among the distinct ones, and those in the order in which they first appear."""
     import pandas as pd
@@ -73,19 +82,18 @@ class Digits(NamedTuple):
     like_code: Array  # 042 or 250.10
 
 
-def digits_of(cells: Array) -> Digits:
-    """Reads all cells at once. Each row of `letters` is one place in all of them."""
-    letters = (
-        np.ascontiguousarray(cells).view(np.uint8).reshape(len(cells), -1).T[: _LONGEST_NUMBER + 8].copy()
-    )
+def digits_of(cells: Array) -> Digits | None:
+    """Reads all cells at once; or gives None, if all begin with a letter."""
+    stored = np.ascontiguousarray(cells).view(np.uint8).reshape(len(cells), -1)
+    if stored[:, 0].min() > ord("9"):
+        return None
+    letters = stored.T[: _LONGEST_NUMBER + 8].copy()  # each row is one place in all the cells
     digits, is_comma, is_end = letters - np.uint8(ord("0")), letters == ord(","), letters == 0
     is_digit, is_mark = digits < 10, is_comma | (letters == ord("."))
     is_negative, has_comma = letters[0] == ord("-"), is_comma.any(0)
     fits = is_digit | is_mark | is_end
     fits[0] |= is_negative
     is_plain = fits.all(0) & is_end[_LONGEST_NUMBER:].all(0)
-    if not is_plain.any():
-        return Digits(is_plain, np.zeros(len(cells)), is_plain, is_plain, is_plain, is_plain)
     ones = is_digit.view(np.uint8)
     count, marks, decimals = ones.sum(0, np.uint8), *np.zeros((2, len(cells)), np.uint8)
     for one, mark in zip(ones, is_mark.view(np.uint8), strict=True):
@@ -106,7 +114,8 @@ def digits_of(cells: Array) -> Digits:
         numbers /= _POWERS.take(decimals, mode="clip")
     numbers[is_negative] *= -1
     if (is_long := is_plain & (count > _EXACT_DIGITS)).any():
-        numbers[is_long] = [float(cell.replace(b",", b".")) for cell in cells[is_long].tolist()]
+        long = cells[is_long]
+        numbers[is_long] = (np.strings.replace(long, b",", b".") if has_comma.any() else long).astype(float)
     like_thousands = (decimals == 3) & (whole <= 3) & ~leads_with_zero
     like_code = (leads_with_zero & (whole > 1)) | ((decimals > 1) & ends_in_zero)
     like_code &= (decimals != 4) | (whole > 3) | leads_with_zero  # 1.2340 is how `as_text` writes 1.234

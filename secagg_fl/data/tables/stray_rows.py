@@ -11,7 +11,7 @@ from secagg_fl.data.options import TableKeys
 from secagg_fl.data.tables.cells import Parsed, is_number, is_text, with_decimal_marks, word_rows
 from secagg_fl.data.tables.columns import Array, Column, Rows
 from secagg_fl.data.tables.header import Header
-from secagg_fl.data.tables.pieces import empty_cells, texts
+from secagg_fl.data.tables.pieces import empty_cells, may_hold_words, texts
 from secagg_fl.data.tables.skipping import ListedRows, in_spans, named_rows
 from secagg_fl.data.tables.totals import LAST, Clues, caption_of, captions_among, find_totals
 from secagg_fl.errors import SetupError
@@ -48,10 +48,7 @@ class StrayRows:
         unused = [cells for cells, is_so in zip(piece, is_unused, strict=True) if is_so][:_MOST_UNUSED]
         self._blanks.append([*map(empty_cells, unused)])
         for cells in unused:
-            has_letters = cells.dtype == object or (
-                cells.dtype.kind == "S" and np.frombuffer(cells.tobytes(), np.uint8).max() > ord("9")
-            )
-            if has_letters and (captions := captions_among(words := texts(cells))):
+            if may_hold_words(cells) and (captions := captions_among(words := texts(cells))):
                 rows = zip(numbers.tolist(), words, strict=True)
                 self._captions |= {number: captions[cell] for number, cell in rows if cell in captions}
         self._tail = [*self._tail[-1:], (numbers[-_TAIL:], [cells[-_TAIL:].copy() for cells in piece])]
@@ -213,7 +210,7 @@ class StrayRows:
 
 def _counted(table: Rows, each: Iterable[Array]) -> Array:
     """For each row, in how many columns something holds."""
-    return sum(each, np.zeros(len(table), np.int16))
+    return sum((holds for holds in each if holds.any()), np.zeros(len(table), np.int16))
 
 
 def _holds(column: Column, names: set[str]) -> Array:

@@ -23,7 +23,7 @@ _CAPTIONS = {
     "statistics": "iqr|range|variance|sem",
 }
 _CAPTION = re.compile(rf"\b(?:{'|'.join(f'({words})' for words in _CAPTIONS.values())})\b", re.IGNORECASE)
-_LETTERS = re.compile(r"\b[a-zA-Z](?:[a-zA-Z]+\b|[ =:.])")
+_LETTERS = re.compile(r"[a-zA-Z][a-zA-Z =:.]")
 _LONGEST_CAPTION = 40
 _BY_SORTING: dict[str, Callable[[Array], float]] = {"medians": np.median, "minima": np.min, "maxima": np.max}
 _MOST_COLUMNS, _FIRST, LAST = 32, 3, 10
@@ -226,8 +226,10 @@ def _moments_above(columns: Sequence[Array], edges: Sequence[int]) -> Array:
     starts = [edge for edge in edges if edge < len(columns[0])]
     parts = []
     for column in columns:
-        values = np.where(filled := ~np.isnan(column), column, 0)
-        parts.append([np.add.reduceat(each, starts, dtype=float) for each in (filled, values, values**2)])
+        gaps = np.flatnonzero(np.isnan(column))
+        values = np.nan_to_num(column) if len(gaps) else column
+        counts = np.diff([*starts, len(column)]) - np.diff([*gaps.searchsorted(starts), len(gaps)])
+        parts.append([counts, np.add.reduceat(values, starts), np.add.reduceat(values**2, starts)])
     running: Array = np.cumsum(np.transpose(parts), 0)
     return np.concatenate([0 * running[:1], running])[: len(edges)]
 
