@@ -12,7 +12,7 @@ from secagg_fl.data.names import code_of, column_name, quoted, ticked
 from secagg_fl.settings import Seconds, Settings, Whole, from_numpy
 
 LONGEST_SIDE, MOST_VOXELS = 1024, 512**3  # of an image
-_PASSWORD = re.compile(r"://[^/@:]*:.*@|(?:pass(?:word|wd)|pwd)(?:=|%3d)", re.IGNORECASE | re.DOTALL)
+_PASSWORD = re.compile(r"://[^/:]*:.*@|(?:pass(?:word|wd)|pwd)(?:=|%3d)", re.IGNORECASE | re.DOTALL)
 ROWS = re.compile(r"(.+:)?(?:(hidden|struck)|([0-9]{1,12})(?:-([0-9]{1,12}))?)")  # in `skip_rows`
 
 

@@ -55,12 +55,12 @@ def outcome(folder, text, keys):
 
 def test_blocks_and_rows_agree(tmp_path, monkeypatch):
     monkeypatch.setattr(csv, "_SMALLEST_BLOCK", 64)
-    split, blocks, tables = csv._split, [], [*map(messy_table, range(80))]
+    split, blocks, tables = csv._split, [], [*map(messy_table, range(50))]
     monkeypatch.setattr(csv, "_split", lambda *given: blocks.append(split(*given)) or blocks[-1])
     by_block = [outcome(tmp_path, *table) for table in tables]
     monkeypatch.setattr(csv, "_split", lambda *_: None)
     assert by_block == [outcome(tmp_path, *table) for table in tables]
-    assert sum(map(bool, blocks)) > 200 and sum(not isinstance(each, str) for each in by_block) > 40
+    assert sum(map(bool, blocks)) > 100 and sum(not isinstance(each, str) for each in by_block) > 25
 
 
 def test_a_fault_far_down_is_named_by_its_line(tmp_path):

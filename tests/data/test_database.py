@@ -77,7 +77,7 @@ def test_mistakes(tmp_path, keys, cause):
 
 
 @pytest.mark.parametrize(
-    "end", ["me:{}@127.0.0.1/x", "me@127.0.0.1/x?password={}", "/?odbc_connect=PWD%3D{}"]
+    "end", ["me@ward:{}@127.0.0.1/x", "me@127.0.0.1/x?password={}", "/?odbc_connect=PWD%3D{}"]
 )
 def test_a_password_in_the_url_is_refused_and_not_shown(tmp_path, end):
     keys = {"url": "postgresql://" + end.format(secret := "hunter2"), "query": "SELECT 1"}

@@ -92,6 +92,10 @@ def test_a_model_knows_its_dates_and_no_other_says_a_word_of_them(tmp_path):
     (x,) = read_inputs(preprocessing, tmp_path / "new.csv").batches(99)
     assert torch.equal(x, dated.prepared(preprocessing).train.tensors[0])
 
+    of(tmp_path, ["13/01/1970"], "new.csv", dates="x")
+    with pytest.raises(fl.SetupError, match="another order"):
+        read_inputs(preprocessing, tmp_path / "new.csv", date_order="mdy")
+
     kept = of(tmp_path, ["2024-01-02", "2024-01-03"] * 9, keep="x")
     assert preprocessing_of(kept).features[0].categories == ("2024-01-02", "2024-01-03")
     newer = {"dates", "label_names", "has_masks"}

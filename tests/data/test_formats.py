@@ -176,6 +176,7 @@ def test_mistakes(tmp_path, train, keys, cause):
         read(tmp_path, train, **keys)
 
 
+@pytest.mark.slow
 async def test_spss_stata_and_a_database_give_the_model_of_clean_files(federation, tmp_path):
     await federation.start(three_tables(tmp_path, test_fraction=0.25))
     expected = await federation.fit(config("mlp", 0.1, batch_size=16), rounds=2)

@@ -1,5 +1,6 @@
 """Images that a table lists: their labels and masks, and NIfTI and DICOM."""
 
+import asyncio
 import copy
 import io
 from pathlib import Path
@@ -15,10 +16,12 @@ import secagg_fl as fl
 from secagg_fl.data.datasets import load
 from secagg_fl.data.images.decoding import read_image
 from secagg_fl.data.inputs import read_inputs, read_labelled
+from secagg_fl.data.options import DataOptions
 from secagg_fl.data.preprocessing import SchemaMismatch
+from secagg_fl.queries.statistics import pooled_statistics
 from tests.cli.commands import cli
 from tests.data.samples import config, images
-from tests.data.sites import preprocessing_of
+from tests.data.sites import Sum, preprocessing_of
 
 nibabel, pydicom = pytest.importorskip("nibabel"), pytest.importorskip("pydicom")
 
@@ -185,6 +188,8 @@ def test_flat_masks_and_what_the_job_must_say(tmp_path):
     mask.save(tmp_path / "m.png")
     splits = read(listing(tmp_path, path=["cat/cat-0.png"], seg=["m.png"]), mask="seg")
     assert "masks of the values 0, 1, 255" in splits.summary()
+    ask = Sum([splits] * 3)
+    assert asyncio.run(pooled_statistics(ask.schemas, DataOptions(), ask))["rows"] == 3
 
     def example(**options):
         return splits.prepared(preprocessing_of(splits, **{"picture_size": [4, 5], **options}), 5).train[0]
