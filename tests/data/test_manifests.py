@@ -212,6 +212,7 @@ def test_flat_masks_and_what_the_job_must_say(tmp_path):
         preprocessing_of(other := read({"train": tmp_path}), splits, other)
 
 
+@pytest.mark.slow
 async def test_volumes_with_masks_train_as_in_plain_pytorch(federation, tmp_path):
     volumes, datasets = [np.roll(CT, n) // (n + 1) for n in range(6)], {}
     for n, values in enumerate(volumes):
