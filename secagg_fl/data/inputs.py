@@ -22,15 +22,18 @@ from secagg_fl.data.preprocessing import (
     Note,
     Preprocessing,
     SchemaMismatch,
+    check_dimensions,
     check_kind,
     is_far,
     is_missing,
     table_inputs,
 )
-from secagg_fl.data.readers.base import reader_for, unused_keys
+from secagg_fl.data.readers.base import unused_keys
+from secagg_fl.data.readers.choice import Paths, choose
 from secagg_fl.data.readers.images import Images
 from secagg_fl.data.tables.columns import Rows
 from secagg_fl.errors import SetupError
+from secagg_fl.files import read_text
 from secagg_fl.text import listed
 
 
@@ -53,24 +56,32 @@ class Inputs:
 
 
 def read_inputs(preprocessing: Preprocessing | None, path: str | os.PathLike[str], **keys: Any) -> Inputs:
-    """`keys` are those of a site's table: `columns`, `sheet`, `decimal`, `missing` and `encoding`."""
+    """`keys` are those of a site's table. With a `url`, the file at `path` holds the query."""
+    keys |= {"label": None} | ({"query": read_text(Path(path))} if keys.get("url") else {})
     with _as_mistake():
         notes: list[str] = []
-        rows = _read(preprocessing, Path(path), {**keys, "label": None}, notes.append, labelled=False)
+        rows = _read(preprocessing, None if keys.get("url") else path, keys, notes.append, labelled=False)
         if isinstance(rows, TensorDataset):
             return Inputs({"row": range(len(rows))}, tuple(notes), rows.tensors[0].__getitem__)
         assert preprocessing is not None  # or `_read` had refused rows
         notes += rows.notes
         if isinstance(rows, ImageRows):
+            check_dimensions(rows, preprocessing.model_copy(update={"private": False}), notes.append)
             notes += rows.warnings(preprocessing.picture_range, can_set_range=False)
-            return Inputs({"file": rows.origins.tolist()}, tuple(notes), _image_batches(rows, preprocessing))
+            batches = _image_batches(rows, preprocessing)
+            return Inputs(_labels_of_rows(rows, "file"), tuple(notes), batches)
         x = table_inputs(rows, preprocessing, notes.append)
     doubts = _doubts(rows, preprocessing, notes.append)
-    first = rows.unit
+    return Inputs(_labels_of_rows(rows, rows.unit), tuple(notes), x.__getitem__, doubts)
+
+
+def _labels_of_rows(rows: Rows, first: str) -> dict[str, Sequence[str | int]]:
     while first in rows.unused:
         first = f"_{first}"
-    kept = {name: cells for name, cells in rows.unused.items() if any(cells)}
-    return Inputs({first: rows.origins.tolist(), **kept}, tuple(notes), x.__getitem__, doubts)
+    return {
+        first: rows.origins.tolist(),
+        **{name: cells for name, cells in rows.unused.items() if any(cells)},
+    }
 
 
 def _doubts(rows: Rows, preprocessing: Preprocessing, note: Note) -> dict[str, list[int]]:
@@ -102,21 +113,23 @@ def read_labelled(
     flow: Flow | None = None,
     warn: Note = print,
 ) -> Dataset:
-    """`source` is a path, a dataset, or a table's keys with the path under `test`.
+    """`source` is a path, a dataset, or a table's keys with its `url`, or its paths under `test`.
 
     It fills in `flow`, and `note` names the rows behind it. `warn` gets what is in no count.
     """
     keys = dict(source) if isinstance(source, Mapping) else {"test": source}
-    if not isinstance(path := keys.pop("test", None), str | os.PathLike):
+    path: Any = keys.pop("test", None)
+    paths = path if isinstance(path, list | tuple) and path else [path]
+    if not (all(isinstance(each, str | os.PathLike) for each in paths) or (path is None and "url" in keys)):
         return load(path, Path(), "test").train
     preprocessing = preprocessing and preprocessing.model_copy(update={"private": False})
     with _as_mistake():
-        rows = _read(preprocessing, Path(path), keys, warn, labelled=True)
+        rows = _read(preprocessing, path, keys, warn, labelled=True)
         if isinstance(rows, TensorDataset):
             return rows
         prepared = Splits(rows, None, left_out={"train": left_out_of(rows)}).prepared(preprocessing)
     if not len(prepared.train):
-        raise SetupError(f"{path} has no example of the model's classes. Check its labels.")
+        raise SetupError(f"{rows.path} has no example of the model's classes. Check its labels.")
     for line in (*rows.notes, *prepared.notes):
         note(line)
     if flow is not None:
@@ -133,20 +146,33 @@ def _as_mistake() -> Iterator[None]:
 
 
 def _read(
-    preprocessing: Preprocessing | None, path: Path, keys: Mapping[str, Any], warn: Note, *, labelled: bool
+    preprocessing: Preprocessing | None,
+    given: Paths | None,
+    keys: Mapping[str, Any],
+    warn: Note,
+    *,
+    labelled: bool,
 ) -> Rows | TensorDataset:
-    if not path.exists():
-        raise SetupError(f"{path} does not exist. Check the path.")
-    reader = reader_for(
-        path, preprocessing.kind if preprocessing and preprocessing.kind != "other" else "arrays"
-    )
-    check_kind(path, reader.kind, preprocessing)
+    kind = preprocessing.kind if preprocessing and preprocessing.kind != "other" else "arrays"
     features, table_keys = preprocessing.features if preprocessing else (), TableKeys()
+    reader, path = choose(given, Path(), kind, lists_images=bool(keys.get("image")))
+    if given is not None and not path.exists():
+        raise SetupError(f"{path} does not exist. Check the path.")
+    if (kind, reader.kind) == ("pictures", "table"):
+        raise SetupError(
+            f"{path} is read as a table, but the model takes images. If it lists them, set `image`."
+        )
+    check_kind(path, reader.kind, preprocessing)
     if preprocessing and "label" in reader.keys:
         text = [feature.name for feature in features if feature.categories is not None]
-        table_keys = TableKeys.checked({"label": preprocessing.label, **keys, "categorical": text})
+        kinds = {"categorical": text, "dates": preprocessing.dates}
+        target = {"label": preprocessing.label, "labels": preprocessing.label_names} if labelled else {}
+        table_keys = TableKeys.checked({**target, **keys, **kinds})
+        if labelled and not (table_keys.label or table_keys.labels or table_keys.mask):
+            key = "mask" if preprocessing.has_masks else "label"
+            raise SetupError(f"`{key}` is missing: name that column of {path}.")
     data: Rows | TensorDataset = reader.read(path, table_keys, [f.name for f in features], labelled)
-    warnings = list(unused_keys((key for key, value in keys.items() if value), {path: reader}))
+    warnings = list(unused_keys((key for key, value in keys.items() if value), reader.files(path)))
     if isinstance(data, TensorDataset):
         warnings += [line for _, line in array_faults.in_files({path: data})]
         warnings += array_faults.not_finite(data, "its")
@@ -161,6 +187,6 @@ def _read(
     return data
 
 
-def _image_batches(rows: Rows, preprocessing: Preprocessing) -> Callable[[slice], torch.Tensor]:
+def _image_batches(rows: ImageRows, preprocessing: Preprocessing) -> Callable[[slice], torch.Tensor]:
     dataset = Images(rows, torch.zeros(len(rows)), preprocessing.shape, preprocessing.picture_range)
     return lambda span: torch.stack([dataset[row][0] for row in range(len(rows))[span]])

@@ -97,8 +97,10 @@ class _Search:
         self._uses = Counter(clues.captions.values())
         self._sizes = np.zeros(self._rows)  # how far a row stands out, as a subtotal does
         for column in columns:
-            size = np.fmax(np.abs(column), 0)
-            self._sizes += size / (size.mean() or 1)
+            size = np.abs(column)
+            size[np.isnan(size)] = 0
+            size /= size.mean() or 1
+            self._sizes += size
 
     def rarest_blank(self, row: int) -> float:
         """Of the columns that are empty in this row, the least share of empty cells."""
@@ -224,8 +226,10 @@ def _moments_above(columns: Sequence[Array], edges: Sequence[int]) -> Array:
     starts = [edge for edge in edges if edge < len(columns[0])]
     parts = []
     for column in columns:
-        values = np.where(filled := ~np.isnan(column), column, 0)
-        parts.append([np.add.reduceat(each, starts, dtype=float) for each in (filled, values, values**2)])
+        gaps = np.flatnonzero(np.isnan(column))
+        values = np.nan_to_num(column) if len(gaps) else column
+        counts = np.diff([*starts, len(column)]) - np.diff([*gaps.searchsorted(starts), len(gaps)])
+        parts.append([counts, np.add.reduceat(values, starts), np.add.reduceat(values**2, starts)])
     running: Array = np.cumsum(np.transpose(parts), 0)
     return np.concatenate([0 * running[:1], running])[: len(edges)]
 
