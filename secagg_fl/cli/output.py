@@ -1,18 +1,10 @@
-"""Text, tables and CSV for a person, in which nothing from another member can drive a terminal."""
+"""Text and tables for a person, in which nothing from another member can drive a terminal."""
 
-import csv
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TextIO
+from collections.abc import Iterator, Sequence
 
 import click
 
-from secagg_fl.data.names import PLAIN_NUMBER
 from secagg_fl.text import printable
-
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-# Where commas are decimal marks, a spreadsheet starts a new cell at each semicolon, even between quotes.
-_FORMULA = re.compile(r'(^|;)(?=[\s"\u200b\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
 
 
 def say(*lines: str, err: bool = False) -> None:
@@ -35,15 +27,3 @@ def table_lines(rows: Sequence[Sequence[object]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-
-
-def write_rows(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
-    """As CSV in which no cell becomes a formula."""
-    csv.writer(file, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
-
-
-def _as_text(value: object) -> str:
-    text = str(value)
-    if PLAIN_NUMBER.fullmatch(text.strip(" ")):
-        return text
-    return _FORMULA.sub(r"\1'", _CONTROL.sub(lambda found: printable(found[0]), text))

@@ -13,7 +13,7 @@ from zipfile import BadZipFile
 import numpy as np
 import torch
 
-from secagg_fl.cli.output import counted, say, write_rows
+from secagg_fl.cli.output import counted, say
 from secagg_fl.data.inputs import Inputs, read_inputs
 from secagg_fl.data.names import column_name
 from secagg_fl.errors import SetupError
@@ -21,6 +21,7 @@ from secagg_fl.files import explaining_os_errors, replacing
 from secagg_fl.model.batch import LABEL_KEYS, Binding, InputTypes, Parameters
 from secagg_fl.model.losses import scores_in
 from secagg_fl.references import result_of
+from secagg_fl.runs.csv_rows import write_rows
 from secagg_fl.runs.portable import Portable, read_portable
 from secagg_fl.text import listed
 

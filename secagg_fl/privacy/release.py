@@ -15,6 +15,7 @@ class Release(Enum):
     PREPROCESSING = auto()  # what training needs to know of each column: moments, classes and categories
     STATISTICS = auto()  # any other sum over the rows
     NOISY_STATISTICS = auto()  # counts and moments, with noise that a budget pays for
+    STUDY = auto()  # a step of an analysis in a study
     # In the clear:
     READINESS = auto()  # whether the job would train here, and how many rounds the budget affords
     UNAPPROVED_FIT = auto()  # whether its columns and classes fit a job whose model it has not seen

@@ -53,6 +53,7 @@ class Contribution:
     rounding_seed: int = 0  # makes 16-bit rounding repeatable; it hides nothing
     team: Team | None = None
     noise: Noise | None = None
+    sites: frozenset[str] | None = None  # it enters only a sum of exactly these
 
     def bounds(self) -> dict[str, float]:
         return {

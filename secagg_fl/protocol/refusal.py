@@ -70,6 +70,11 @@ class Code(Enum):
     )
     TEAM_DIFFERS = "its team's sites have not trained in the same rounds; begin a new run with `start_from`"
     BROKEN_TEAMS = "it cannot read or write its teams.json; its log says why"
+    FEW_COMPLETE_ROWS = "it has fewer complete rows for this analysis than its [policy] min_rows"
+    OVER_STEPS = (
+        "the analysis has used up its [policy] max_study_steps; its operator can raise that, or delete "
+        "approvals/steps/{about}.txt"
+    )
     NO_EXTRA = 'it lacks an optional part; in its clone of secagg-fl, run: pip install ".[{about}]"'
 
     # The checks of the secure sum. An honest coordinator meets these only after a fault.
@@ -91,6 +96,7 @@ class Code(Enum):
     NOT_PAIRED = "it has agreed no secret with {about}"
     OTHER_TABLE = "the sum names a member table that it was not sent"
     PART_OF_TEAM = "the sum lacks some of its team"
+    OTHER_SITES = "the sum is not over exactly the sites of the study"
     OLD_PROTOCOL = "it was asked for a version of the protocol that it does not allow"
 
 

@@ -119,10 +119,10 @@ async def common_values(cohort: Cohort, names: Sequence[str]) -> dict[str, list[
         for place, value in sorted(await _union(cohort, ValuesQuery, batch)):
             if place < len(batch):
                 found[batch[place]].setdefault(code_of(value), value)
-    return {name: _in_order(each) for name, each in found.items()}
+    return {name: in_key_order(each) for name, each in found.items()}
 
 
-def _in_order(spellings: Mapping[str, str]) -> list[str]:
+def in_key_order(spellings: Mapping[str, str]) -> list[str]:
     keyed = zip(keys_of(spellings), spellings.items(), strict=True)
     values = {key: value if key == code else key for key, (code, value) in keyed}
     return [values[key] for key in sorted(values, key=in_order)]

@@ -21,7 +21,8 @@ from secagg_fl.queries.base import MAX_COLUMNS_ASKED, MAX_FIELDS, Cohort, Query,
 
 MAX_EDGES = 31
 _FRACTION_BITS, _LIMB_BITS, _LIMBS = 150, 100, 3  # a fixed-point sum, in limbs that a secure sum can carry
-_COLUMN_WIDTH = 3 + 2 * _LIMBS  # cells present, two flags for the kind, and the moments
+MOMENTS_WIDTH = 2 * _LIMBS
+_COLUMN_WIDTH = 3 + MOMENTS_WIDTH  # cells present, two flags for the kind, and the moments
 _Edges = Annotated[tuple[Finite, ...], Field(max_length=MAX_EDGES)]
 
 
@@ -68,7 +69,7 @@ class ColumnsQuery(Query[TableSummary]):
     def decode(self, total: Sequence[int]) -> TableSummary:
         columns, each = {}, batches(total[2:], _COLUMN_WIDTH)
         for name, (present, text, numbers, *limbs) in zip(self.columns, each, strict=True):
-            mean, std = _decode_moments(limbs, present) if present > 0 else (0.0, 0.0)
+            mean, std = decode_moments(limbs, present) if present > 0 else (0.0, 0.0)
             columns[name] = ColumnSummary(present, union.any_flag(text), union.any_flag(numbers), mean, std)
         return TableSummary(total[0], total[1], columns)
 
@@ -155,17 +156,17 @@ def _encode_moments(numbers: Array) -> list[int]:
         those, unit = mantissas[exponents == exponent].tolist(), Fraction(2) ** (exponent - 53)
         total += sum(those) * unit
         squares += sum(map(operator.mul, those, those)) * unit**2
-    return [*_limbs(total), *_limbs(squares)]
+    return [*limbs_of(total), *limbs_of(squares)]
 
 
-def _limbs(value: Fraction) -> list[int]:
+def limbs_of(value: Fraction) -> list[int]:
     """Each limb has the sign. Borrowing from the top one would show how many sites are negative."""
     size, sign = int(abs(value) * 2**_FRACTION_BITS), -1 if value < 0 else 1
     limbs = [size >> (_LIMB_BITS * n) for n in range(_LIMBS)]
     return [sign * (limb % 2**_LIMB_BITS) for limb in limbs[:-1]] + [sign * limbs[-1]]
 
 
-def _decode_moments(limbs: Sequence[int], count: int) -> tuple[float, float]:
+def decode_moments(limbs: Sequence[int], count: int) -> tuple[float, float]:
     """The mean and the standard deviation of the pooled values, dividing by `count`."""
     mean, square = (
         Fraction(sum(limb << (_LIMB_BITS * n) for n, limb in enumerate(part)), count << _FRACTION_BITS)

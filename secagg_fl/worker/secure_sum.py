@@ -73,7 +73,7 @@ class _Version1(SumClient):
         self._state.forget()
 
     def hold(self, task: m.RunTask, contribution: Contribution) -> None:
-        require(contribution.noise is None, Code.OLD_PROTOCOL)
+        require(contribution.noise is None and contribution.sites is None, Code.OLD_PROTOCOL)
         self._state.hold(task.digest(), contribution)
 
     def begin_sum(self, task: m.RunTask) -> dict[str, Any]:

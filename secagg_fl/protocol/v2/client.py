@@ -90,6 +90,7 @@ class RingClient:
             raise Refusal(Code.NOTHING_HELD)
         cohort, me = self._cohort(params, rules), self.pairs.row
         names = [row.name for row in cohort]
+        require(held.contribution.sites in (None, frozenset(names)), Code.OTHER_SITES)
         values = held.values_for(params.purpose, params.layout, names)
         keys = Keys(params.context(self._run, stream, held.task_digest))
         peers = self._peers(cohort, params.colluders, held.contribution.team, rules, keys)

@@ -41,7 +41,7 @@ class ReportData:
 
 def render(run: ReportData) -> str:
     participation = summarise_participation(run.history)
-    return _template().render(
+    return template("page.html").render(
         run=run,
         version=__version__,
         done=run.history[-1]["round"] if run.history else 0,
@@ -86,7 +86,7 @@ def _disclosure(run: ReportData, counted: Sequence[str]) -> dict[str, Any]:
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__),
         autoescape=True,
@@ -97,7 +97,7 @@ def _template() -> jinja2.Template:
         auto_reload=False,
     )
     environment.filters.update(FILTERS)
-    return environment.get_template("page.html")
+    return environment.get_template(name)
 
 
 def _as_text(value: object) -> object:

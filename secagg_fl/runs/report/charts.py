@@ -57,28 +57,28 @@ def over_rounds(series: Sequence[Series], first: int, last: int, as_percent: boo
     if high - low <= 1e-4 * max(abs(low), abs(high), 1e-200):
         margin = abs(high) / 10 or 1
         low, high = (0, 1) if as_percent and 0 <= low <= high <= 1 else (low and low - margin, high + margin)
-    step = _step(high - low)
+    step = tick_step(high - low)
     low, high = math.floor(low / step + 1e-9) * step, math.ceil(high / step - 1e-9) * step
-    x = _axis(first, max(last, first + 1), max(_step(last - first or 1), 1), _LEFT, _RIGHT)
-    y = _axis(low, high, step, 150, _TOP, as_percent)
+    x = axis(first, max(last, first + 1), max(tick_step(last - first or 1), 1), _LEFT, _RIGHT)
+    y = axis(low, high, step, 150, _TOP, as_percent)
     return Chart(x, y, [_line(s, x, y) for s in map(_thinned, series)])
 
 
 def unit_square(series: Sequence[Series]) -> Chart:
-    x, y = _axis(0, 1, 0.25, _LEFT, _RIGHT, True), _axis(0, 1, 0.25, _TOP + _RIGHT - _LEFT, _TOP, True)
+    x, y = axis(0, 1, 0.25, _LEFT, _RIGHT, True), axis(0, 1, 0.25, _TOP + _RIGHT - _LEFT, _TOP, True)
     return Chart(x, y, [_line(s, x, y) for s in series])
 
 
-def _step(span: float) -> float:
+def tick_step(span: float) -> float:
     power = 10.0 ** math.floor(math.log10(span / 4))
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor * 5 >= span)
 
 
-def _axis(low: float, high: float, step: float, start: int, end: int, as_percent: bool = False) -> Axis:
+def axis(low: float, high: float, step: float, start: int, end: int, as_percent: bool = False) -> Axis:
     values = np.arange(math.ceil(low / step - 1e-6), math.floor(high / step + 1e-6) + 1) * step
     labels = [f"{value * 100:g}%" if as_percent else f"{value:g}" for value in values]
-    axis = Axis(low, high, start, end, [])
-    return axis._replace(ticks=list(zip(axis.place(values).tolist(), labels, strict=True)))
+    made = Axis(low, high, start, end, [])
+    return made._replace(ticks=list(zip(made.place(values).tolist(), labels, strict=True)))
 
 
 def _thinned(series: Series) -> Series:
