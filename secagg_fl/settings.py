@@ -17,6 +17,7 @@ from secagg_fl.files import read_text
 from secagg_fl.protocol.parameters import MIN_SITES
 
 _BACKSLASH_HINT = "A path with backslashes needs 'single' quotes."
+_MAY_SPAN_LINES = ("query", "where", "purpose")
 _KINDS = {
     "bool_type": "true or false, without quotes",
     "int_type": "a whole number",
@@ -86,9 +87,11 @@ def read_toml(path: Path) -> dict[str, Any]:
 def _refuse_escapes(table: Mapping[str, Any], prefix: str) -> None:
     """A Windows path in double quotes can be valid TOML that holds a tab or a line break."""
     for key, value in table.items():
-        if isinstance(value, str) and key != "query" and re.search(r"[\b\t\n\f\r]", value):
+        if isinstance(value, str) and key not in _MAY_SPAN_LINES and re.search(r"[\b\t\n\f\r]", value):
             raise SetupError(f"`{prefix}{key}` holds a control character: {value!r:.80}. {_BACKSLASH_HINT}")
-        if isinstance(value, dict) and not key.endswith("args"):  # those hold the user's own data
+        if (
+            isinstance(value, dict) and not key.endswith("args") and key != "derive"
+        ):  # those hold the user's own data
             _refuse_escapes(value, f"{prefix}{key}.")
 
 

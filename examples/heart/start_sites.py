@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 from download import MIRROR, download
+from own_formats import add_own_formats
 
 import secagg_fl as fl
 from secagg_fl.local import LocalWorkers, make_members, reporting_errors, run_until_stopped
@@ -33,9 +34,11 @@ def write_addresses(hub, addresses):
     (hub / "workers.csv").write_text(f"address,name\n{rows}")
 
 
-async def serve(folder, mirror):
+async def serve(folder, mirror, own_formats):
     root = HERE / "local"
     lay_out(folder or await asyncio.to_thread(download, root / "download", mirror), root, HERE)
+    if own_formats:
+        add_own_formats(root)
     with LocalWorkers(root) as workers:
         print(f"Starting {len(HOSPITALS)} workers...")
         for name in HOSPITALS:
@@ -52,10 +55,11 @@ async def serve(folder, mirror):
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.argument("folder", type=click.Path(path_type=Path), required=False)
 @click.option("--mirror", default=MIRROR, show_default=True, metavar="URL", help="Where to download from.")
-def main(folder, mirror):
+@click.option("--own-formats", is_flag=True, help="Also serve each file as a hospital might keep it.")
+def main(folder, mirror, own_formats):
     """Serve the four hospitals. FOLDER holds their .data files; without one, they are downloaded."""
     with reporting_errors():
-        run_until_stopped(lambda: serve(folder, mirror))
+        run_until_stopped(lambda: serve(folder, mirror, own_formats))
 
 
 if __name__ == "__main__":

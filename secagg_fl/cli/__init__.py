@@ -246,7 +246,7 @@ def _budget(file: Path, as_json: bool) -> None:
 @click.argument("folder", type=_PATH)
 @click.argument("model_id", required=False, metavar="[ID]")
 def _approve(folder: Path, model_id: str | None) -> None:
-    """Show the models that wait at a site, or approve one."""
+    """Show the models and studies that wait at a site, or approve one."""
     from secagg_fl.cli.approve import approve_or_list_models
 
     approve_or_list_models(folder.parent if folder.is_file() else folder, model_id)

@@ -1,4 +1,4 @@
-"""The approve command: the models that wait at a site."""
+"""The approve command: the models and studies that wait at a site."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ def approve_or_list_models(folder: Path, model_id: str | None) -> None:
     for path in approvals.pending():
         click.echo(f"waiting   {path.stem[:SHORT_ID]}")
         for line in path.read_text(encoding="utf-8", errors="replace").split("\n")[1:]:
-            click.echo(f"    {printable(line, 10_000)}".rstrip())
+            click.echo(f"    {printable(line, 2 * len(line))}".rstrip())
         click.echo(f"Approve it with: secagg-fl approve {folder} {path.stem[:SHORT_ID]}\n")
     if not approvals.pending():
-        click.echo("No model waits for approval.")
+        click.echo("No model or study waits for approval.")

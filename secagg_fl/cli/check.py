@@ -145,6 +145,7 @@ async def check_site(file: Path) -> bool:
         for dataset, splits in resources.datasets.items()
         if not len(splits.train)
     ]
+    problems += [f"dataset {name} would not be served: {why}" for name, why in resources.unreadable.items()]
     needed = MIN_SITES if settings.policy.min_workers == "all" else settings.policy.min_workers
     if len(sites) < needed:
         problems.append(

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from secagg_fl.coordinator.federation.federation import FederationSettings
 from secagg_fl.coordinator.fit.stopping import Stopping
 from secagg_fl.data.options import DataOptions
+from secagg_fl.data.selection import SelectionKeys
 from secagg_fl.errors import SetupError
 from secagg_fl.protocol.parameters import MIN_SITES
 from secagg_fl.settings import Positive, Whole
@@ -120,7 +121,8 @@ class FitSettings(FederationSettings, DataOptions, StrategySettings, Stopping):
 
 
 def default_methods() -> dict[str, Any]:
-    return DataOptions().model_dump() | StrategySettings().model_dump()
+    selecting = SelectionKeys().model_dump(exclude={"purpose"})
+    return DataOptions().model_dump() | StrategySettings().model_dump() | selecting
 
 
 class FitKeys(TypedDict, total=False):
@@ -158,6 +160,12 @@ class FitKeys(TypedDict, total=False):
     stop_at: float | None
     keep_best: bool | None
     keep_every: int | None
+    where: str | None
+    derive: Mapping[str, str] | None
+    features: Sequence[str] | None
+    label: str | None
+    missing_inputs: Literal["mean", "indicator", "complete"] | None
+    purpose: str | None
     classes: Sequence[Any] | Mapping[Any, Any] | None
     categories: Mapping[str, Sequence[Any]] | None
     scales: Mapping[str, Sequence[float]] | None

@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from secagg_fl.data import array_faults, differences, flow
+from secagg_fl.data.harmonising import as_in_the_file, harmonised
 from secagg_fl.data.images.faults import ImageRows
 from secagg_fl.data.names import LABEL, ticked
 from secagg_fl.data.options import Source, TableKeys
@@ -32,6 +33,7 @@ Dataset = Any  # anything with a length; the built-in loop also indexes it
 
 # These have a length too, but a DataLoader's counts batches, and an (x, y) pair is no (train, test).
 _NOT_DATASETS = (str, bytes, DataLoader, torch.Tensor, np.ndarray)
+_HARMONISING = ("rename", "recode", "derive")
 _AS_BITS = {1: torch.uint8, 2: torch.int16}  # NumPy lacks some floats of these sizes
 
 
@@ -188,7 +190,10 @@ def _description(train: Rows, test: Rows | None) -> Iterator[str]:
     yield from (
         f"{rows.path.name} read as {rows.form}" for rows in (train, test) if rows is not None and rows.form
     )
-    yield f"label {ticked(train.label_name or '')} ({'text' if label.is_text else 'numbers'})"
+    if train.label_name:
+        yield f"label {ticked(train.label_name)} ({'text' if label.is_text else 'numbers'})"
+    else:
+        yield "no label, so each job names one"
     kinds: dict[str, list[str]] = {"numbers": [], "categories": [], "dates": [], "empty": []}
     for name in train.features:
         column = train.columns[name]
@@ -243,15 +248,18 @@ def _under(key: str) -> Iterator[None]:
         raise SetupError(f"`{key}`: {error}") from None
 
 
-def _from_files(source: Source, base: Path, key: str) -> Splits:
+def _from_files(given: Source, base: Path, key: str) -> Splits:
+    source = as_in_the_file(given)
+    is_table = any(getattr(given, name) for name in (*TableKeys.model_fields, *_HARMONISING))
     with _under(origin := f"{key}.{'query' if source.url else 'train'}"):
         reader, path = choose(
-            source.train or None, base, "table" if source.label else "arrays", lists_images=bool(source.image)
+            source.train or None, base, "table" if is_table else "arrays", lists_images=bool(source.image)
         )
     stray = [name for name in TableReader.keys if getattr(source, name) and name not in reader.keys]
-    if stray and reader.claims(path):
+    stray += [name for name in _HARMONISING if getattr(source, name) and reader.kind != "table"]
+    if stray and (reader.claims(path) or source.image):
         raise SetupError(f"`{key}.{stray[0]}` does not apply to {SPOKEN[reader.kind]}. Remove it.")
-    if "label" in reader.keys and not (source.label or source.labels or source.mask):
+    if source.image and not (source.label or source.labels or source.mask):
         raise SetupError(f"`{key}.label` is missing: name the column of {path.name} that is to be predicted.")
     with _under(origin):
         train, test = reader.read(path, source, None, labelled=True), None
@@ -263,6 +271,12 @@ def _from_files(source: Source, base: Path, key: str) -> Splits:
             )
             files[path] = test = reader.read_test(path, source, train)
         readers |= reader.files(path)
+    if reader.kind == "table":
+        with _under(key):
+            train, test = (
+                harmonised(train, given),
+                None if test is None else harmonised(test, given, is_test=True),
+            )
     faults = [] if isinstance(train, Rows) else list(array_faults.in_files(files))
     notes = list(train.notes) if isinstance(train, Rows) else [line for _, line in faults]
     notes += unused_keys((k for k in TableKeys.model_fields if getattr(source, k)), readers)

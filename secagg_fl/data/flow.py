@@ -14,7 +14,9 @@ LEFT_OUT = {
     "empty": "empty",
     "skipped": "skipped",
     "unreadable": "not readable as an image",
+    "not_selected": "outside the selection",
     "no_label": "without a label",
+    "incomplete": "with a missing input",
     "other_class": "in no class of the model",
 }
 LOST_ROWS = ("unreadable", "no_label", "other_class")  # the other reasons lose no example

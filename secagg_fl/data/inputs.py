@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from torch.utils.data import TensorDataset
 
 from secagg_fl.data import array_faults
 from secagg_fl.data.datasets import Dataset, Splits, left_out_of, load
+from secagg_fl.data.evaluation import evaluate, of_another_type
+from secagg_fl.data.expressions import columns_in, in_words
 from secagg_fl.data.flow import Flow, flow_of
 from secagg_fl.data.images.faults import ImageRows
 from secagg_fl.data.names import ticked
@@ -31,6 +33,7 @@ from secagg_fl.data.preprocessing import (
 from secagg_fl.data.readers.base import unused_keys
 from secagg_fl.data.readers.choice import Paths, choose
 from secagg_fl.data.readers.images import Images
+from secagg_fl.data.selection import Selection
 from secagg_fl.data.tables.columns import Rows
 from secagg_fl.errors import SetupError
 from secagg_fl.files import read_text
@@ -155,6 +158,8 @@ def _read(
 ) -> Rows | TensorDataset:
     kind = preprocessing.kind if preprocessing and preprocessing.kind != "other" else "arrays"
     features, table_keys = preprocessing.features if preprocessing else (), TableKeys()
+    selection = Selection.from_plain(preprocessing.selection or {} if preprocessing else {})
+    names = inputs = [feature.name for feature in features]
     reader, path = choose(given, Path(), kind, lists_images=bool(keys.get("image")))
     if given is not None and not path.exists():
         raise SetupError(f"{path} does not exist. Check the path.")
@@ -164,14 +169,19 @@ def _read(
         )
     check_kind(path, reader.kind, preprocessing)
     if preprocessing and "label" in reader.keys:
-        text = [feature.name for feature in features if feature.categories is not None]
+        text = [f.name for f in features if f.categories is not None and f.name not in dict(selection.derive)]
         kinds = {"categorical": text, "dates": preprocessing.dates}
         target = {"label": preprocessing.label, "labels": preprocessing.label_names} if labelled else {}
+        if labelled and preprocessing.label in dict(selection.derive):
+            target, names = {}, [*names, preprocessing.label or ""]
+        names = [*names, *(columns_in(selection.where) if labelled and selection.where else ())]
         table_keys = TableKeys.checked({**target, **keys, **kinds})
-        if labelled and not (table_keys.label or table_keys.labels or table_keys.mask):
+        if labelled and target and not (table_keys.label or table_keys.labels or table_keys.mask):
             key = "mask" if preprocessing.has_masks else "label"
             raise SetupError(f"`{key}` is missing: name that column of {path}.")
-    data: Rows | TensorDataset = reader.read(path, table_keys, [f.name for f in features], labelled)
+    data: Rows | TensorDataset = reader.read(path, table_keys, sorted(selection.sources(names)), labelled)
+    if isinstance(data, Rows) and preprocessing and preprocessing.selection:
+        data = _chosen(data, selection, inputs) if labelled else _with_derived(data, selection, inputs, warn)
     warnings = list(unused_keys((key for key, value in keys.items() if value), reader.files(path)))
     if isinstance(data, TensorDataset):
         warnings += [line for _, line in array_faults.in_files({path: data})]
@@ -185,6 +195,34 @@ def _read(
         takes = list(preprocessing.input_shape)
         raise SetupError(f"the examples in {path} are {list(shape)}, and the model takes {takes}.")
     return data
+
+
+def _with_derived(rows: Rows, selection: Selection, inputs: list[str], warn: Note) -> Rows:
+    """Every new row gets a prediction, so none is left out."""
+    columns = selection.with_derived(_of_right_types(rows, selection))
+    if selection.where and not columns.keys() >= set(columns_in(selection.where)):
+        warn(f"the model was trained only on rows where {in_words(selection.where)}")
+    elif selection.where and (outside := evaluate(selection.where, columns, len(rows)).numbers != 1).any():
+        warn(f"{rows.places(outside)}: the model was trained only on rows where {in_words(selection.where)}")
+    return replace(rows, columns={name: columns[name] for name in inputs})
+
+
+def _chosen(rows: Rows, selection: Selection, inputs: list[str]) -> Rows:
+    """A holdout gets the selection that the sites' rows do."""
+    label = selection.label if selection.label in dict(selection.derive) else None
+    chosen = selection.model_copy(update={"label": label}).apply(_of_right_types(rows, selection), inputs)
+    more = {why: [*rows.left_out.get(why, ()), *those] for why, those in chosen.left_out.items() if those}
+    return replace(chosen, left_out={**rows.left_out, **more})
+
+
+def _of_right_types(rows: Rows, selection: Selection) -> Rows:
+    columns = {name or rows.label_name or "": column for name, column in rows.columns.items()}
+    needed = {name: kind for name, kind in selection.needed_types(rows.dates).items() if name in columns}
+    if odd := of_another_type(needed, columns):
+        raise SetupError(
+            f"{rows.path}: the job takes {ticked(odd)} as {needed[odd]}. Write it as the sites do."
+        )
+    return rows
 
 
 def _image_batches(rows: ImageRows, preprocessing: Preprocessing) -> Callable[[slice], torch.Tensor]:

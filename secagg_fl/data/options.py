@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from secagg_fl.data.names import code_of, column_name, quoted, ticked
+from secagg_fl.data.expressions import parse
+from secagg_fl.data.names import code_of, column_name, key_of, quoted, ticked
 from secagg_fl.settings import Seconds, Settings, Whole, from_numpy
 
 LONGEST_SIDE, MOST_VOXELS = 1024, 512**3  # of an image
+MOST_DERIVED = 100  # columns
 _PASSWORD = re.compile(r"://[^/:]*:.*@|(?:pass(?:word|wd)|pwd)(?:=|%3d)", re.IGNORECASE | re.DOTALL)
 ROWS = re.compile(r"(.+:)?(?:(hidden|struck)|([0-9]{1,12})(?:-([0-9]{1,12}))?)")  # in `skip_rows`
 
@@ -55,35 +57,65 @@ def _without_password(url: str) -> str:
     return url
 
 
+def _parsable(text: str) -> str:
+    parse(text)
+    return text
+
+
+def _by_name(given: object) -> object:
+    if not isinstance(given, Mapping):
+        return given
+    _each_once(names := [column_name(str(name)) for name in given])
+    if not all(0 < len(name) <= 200 for name in names):
+        raise ValueError("has a name that is empty, or longer than 200 letters")
+    return dict(zip(names, given.values(), strict=True))
+
+
+def _codes(given: object) -> object:
+    if not isinstance(given, Mapping):
+        raise ValueError(f'should be like {{ M = "male", W = "female" }}, not {given!r:.80}')
+    _each_once(map(key_of, given))
+    return {str(old): from_numpy(new) for old, new in given.items()}
+
+
+def _distinct_values(table: dict[str, str]) -> dict[str, str]:
+    _each_once(table.values())
+    if not all(0 < len(name) <= 200 for name in table.values()):
+        raise ValueError("has a name that is empty, or longer than 200 letters")
+    return table
+
+
+Parsable = Annotated[str, AfterValidator(_parsable)]
+Derive = Annotated[dict[str, Parsable], BeforeValidator(_by_name), Field(max_length=MOST_DERIVED)]
 _Rows = Annotated[tuple[int | str, ...], BeforeValidator(_rows)]
 _Cell = str | int | float
-_Column = Annotated[str, AfterValidator(column_name)]
-_Columns = Annotated[tuple[_Column, ...], BeforeValidator(_as_tuple)]
+ColumnName = Annotated[str, AfterValidator(column_name)]
+ColumnNames = Annotated[tuple[ColumnName, ...], BeforeValidator(_as_tuple)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_tuple)]  # of files or of sheets: one, or a list
 
 
 class TableKeys(Settings):
     """How to read a table."""
 
-    label: _Column | None = None
-    group: _Column | None = None
-    ignore: _Columns = ()
-    columns: _Columns = ()
-    categorical: _Columns = ()
-    keep: _Columns = ()
+    label: ColumnName | None = None
+    group: ColumnName | None = None
+    ignore: ColumnNames = ()
+    columns: ColumnNames = ()
+    categorical: ColumnNames = ()
+    keep: ColumnNames = ()
     missing: Annotated[tuple[_Cell | dict[str, list[_Cell]], ...], BeforeValidator(_missing)] = ()
     skip_rows: _Rows = ()
     keep_rows: _Rows = ()
     decimal: Literal[".", ","] | None = None
     sheet: Names = ()
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
-    keep_codes: _Columns = ()
-    dates: _Columns = ()
+    keep_codes: ColumnNames = ()
+    dates: ColumnNames = ()
     date_order: Literal["dmy", "mdy"] | None = None
-    censored: dict[_Column, Literal["limit", "half", "missing"]] = Field(default_factory=dict)
-    image: _Column | None = None
-    mask: _Column | None = None
-    labels: _Columns = ()
+    censored: dict[ColumnName, Literal["limit", "half", "missing"]] = Field(default_factory=dict)
+    image: ColumnName | None = None
+    mask: ColumnName | None = None
+    labels: ColumnNames = ()
     url: Annotated[str, AfterValidator(_without_password)] | None = None
     query: str | None = None
     password_env: str | None = None
@@ -120,6 +152,13 @@ class Source(TableKeys):
     loader: Any = None
     test_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
     split_seed: Whole = 0
+    rename: Annotated[dict[str, ColumnName], BeforeValidator(_by_name), AfterValidator(_distinct_values)] = (
+        Field(default_factory=dict)
+    )
+    recode: Annotated[
+        dict[str, Annotated[dict[str, _Cell | bool], BeforeValidator(_codes)]], BeforeValidator(_by_name)
+    ] = Field(default_factory=dict)
+    derive: Derive = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

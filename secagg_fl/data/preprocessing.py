@@ -88,7 +88,9 @@ class Preprocessing(Document):
     format: Literal[1] = 1
     kind: Kind
     features: Annotated[tuple[Feature, ...], Field(max_length=MAX_COLUMNS)] = ()
-    dates: Names = ()  # the features that are days since 1970
+    dates: Names = ()  # the columns that are days since 1970
+    indicators: Names = ()  # the features that have a further input, after all others: 1 if they are missing
+    selection: dict[str, Any] | None = None  # the job's, for new rows and a holdout
     shape: Shape = ()  # of one input, except for a table
     picture_range: tuple[Finite, Finite] | None = None
     label: Text | None = None
@@ -106,6 +108,8 @@ class Preprocessing(Document):
             raise ValueError(f"a table must give from 1 to {MAX_INPUTS} inputs, not {self.input_shape[0]}")
         if len({feature.name for feature in self.features}) < len(self.features):
             raise ValueError("a column appears twice")
+        if not {feature.name for feature in self.features}.issuperset(self.indicators):
+            raise ValueError("an indicator has no column")
         if self.kind == "pictures":
             sides = [side for side in self.shape[1:] if 0 < side <= LONGEST_SIDE]
             if len(self.shape) != len(sides) + 1 or len(sides) not in (2, 3) or self.shape[0] not in (1, 3):
@@ -126,7 +130,8 @@ class Preprocessing(Document):
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return (sum(feature.width for feature in self.features),) if self.kind == "table" else self.shape
+        width = sum(feature.width for feature in self.features) + len(self.indicators)
+        return (width,) if self.kind == "table" else self.shape
 
     @property
     def outputs(self) -> int:
@@ -238,12 +243,8 @@ def table_inputs(rows: Rows, preprocessing: Preprocessing, note: Note) -> torch.
         if (is_date := name in preprocessing.dates) != rows.columns[name].is_date:
             detail = f"the model takes {ticked(name)} as {'' if is_date else 'no '}dates. Correct `dates`."
             raise SchemaMismatch("columns", detail)
-    (width,) = preprocessing.input_shape
-    if len(rows) * width > _MAX_VALUES:
-        raise SchemaMismatch(
-            "columns", f"{len(rows)} rows of {width} inputs are too many to hold. Use fewer categories."
-        )
-    inputs, start = np.zeros((len(rows), width), np.float32), 0
+    require_room(len(rows), preprocessing)
+    inputs, start = np.zeros((len(rows), *preprocessing.input_shape), np.float32), 0
     for feature in preprocessing.features:
         column = rows.columns[feature.name]
         if feature.categories is None:
@@ -262,7 +263,16 @@ def table_inputs(rows: Rows, preprocessing: Preprocessing, note: Note) -> torch.
                     f"{rows.places(other)}: {ticked(feature.name)} is in no known category, so it is missing"
                 )
         start += feature.width
+    for place, name in enumerate(preprocessing.indicators, start):
+        inputs[:, place] = np.isnan(rows.columns[name].numbers)
     return torch.from_numpy(inputs)
+
+
+def require_room(rows: int, preprocessing: Preprocessing) -> None:
+    if preprocessing.kind == "table" and rows * (width := preprocessing.input_shape[0]) > _MAX_VALUES:
+        raise SchemaMismatch(
+            "columns", f"{rows} rows of {width} inputs are too many to hold. Use fewer categories."
+        )
 
 
 def standardised(numbers: Array, feature: Feature) -> Array:

@@ -20,7 +20,8 @@ Text = Annotated[str, Field(max_length=200)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Shape = Annotated[tuple[Annotated[int, Field(ge=0, lt=2**31)], ...], Field(max_length=16)]
 Names = Annotated[tuple[Text, ...], Field(max_length=MAX_COLUMNS)]
-NEWER_KEYS = ("picture_range", "dates", "label_names", "has_masks")  # they travel only where they are used
+# They travel only where they are used.
+NEWER_KEYS = ("picture_range", "dates", "label_names", "has_masks", "indicators", "selection")
 Kind = Literal["arrays", "table", "pictures", "other"]
 _T = TypeVar("_T", str, tuple[int, ...])
 SPOKEN = {"arrays": "tensors", "other": "tensors", "table": "a table", "pictures": "a folder of images"}
@@ -41,7 +42,8 @@ class Schema(Document):
 
     @property
     def has_one_label(self) -> bool:
-        return not self.has_masks and math.prod(self.label_shape or ()) == 1
+        is_labelled = self.kind != "table" or self.label is not None
+        return is_labelled and not self.has_masks and math.prod(self.label_shape or ()) == 1
 
     @property
     def target(self) -> str:
@@ -82,8 +84,10 @@ def odd_ones(schemas: Mapping[str, Schema]) -> dict[str, str]:
             odd[site] = (
                 f"its table lacks the column{'s' * (len(lacking) > 1)} {listed(map(ticked, lacking))}"
                 + (f" (and has {listed(map(ticked, own))})" if own else "")
-                + "; add or rename there, or add to `ignore` at the other sites"
+                + "; add or rename there, or add to `ignore` at the other sites, or list the job's `features`"
             )
+        elif schema.kind == "table" and schema.label is None and any(s.label for s in alike.values()):
+            odd[site] = "its table has no `label`, and the others' have; set one there, or in the job"
         elif schema.target != target:
             odd[site] = f"its images have {schema.target}, and the others' have {target}; give them the same"
         elif plain := sorted(dates.intersection(schema.columns).difference(schema.dates)):

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 from secagg_fl.data.datasets import Dataset
 from secagg_fl.data.tables.columns import Array
@@ -36,13 +37,25 @@ class PrivateGradients:
     """Making one raises NotPrivate or ModelDataMismatch, from the model and the examples' shapes alone."""
 
     def __init__(
-        self, model: nn.Module, dataset: Dataset, task: Task, steps: Steps, people: Array | None = None
+        self,
+        model: nn.Module,
+        dataset: Dataset,
+        task: Task,
+        steps: Steps,
+        people: Array | None = None,
+        units: int | None = None,
     ) -> None:
-        """With `people`, one for each row, it samples and clips by person."""
+        """With `people`, one for each row, it samples and clips by person.
+
+        `units` is their public number, where the dataset holds only a selection. The others count as zero.
+        """
         self._task, self._steps, self._rows = task, steps, len(dataset)
         privacy = Privacy.checked(task.config.privacy or {}, "privacy.")
         self._bound, self._people = privacy.max_grad_norm, None if people is None else People(people)
-        self._units = self._people.count if self._people else self._rows
+        self._present = self._people.count if self._people else self._rows
+        self._units = units or self._present
+        if not self._rows:  # a table's selection may be empty, and that must not show
+            dataset, self._rows = TensorDataset(*(t.new_zeros(1, *t.shape[1:]) for t in dataset.tensors)), 1
         self._random = SecretRandom()
         self._computed, self._first_fault = 0, ""
         self._runner, self.steps = BatchRunner(model, dataset, task, _Blindfolded(model)), steps.count
@@ -79,7 +92,7 @@ class PrivateGradients:
 
     def sample(self) -> Tensor:
         """Of rows, or of people."""
-        return self._random.sample(self._units, self._steps.sample_rate)
+        return self._random.sample(self._present, self._steps.sample_rate)
 
     def compute(self, rows: Tensor) -> None:
         """Leaves (clipped sum + noise) / expected batch size in each `.grad`. Call it once for each batch."""

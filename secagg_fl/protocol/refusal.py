@@ -1,6 +1,6 @@
 """The fixed list of reasons that a site can give.
 
-Only a code leaves the site, with at most one public name: a member's, a policy key's or a model's.
+Only a code leaves the site, with at most one public name: a member's, a key's, a column's or an approval's.
 Exception text can hold raw records, so it stays in the site's own log.
 """
 
@@ -12,7 +12,8 @@ class Code(Enum):
 
     BUSY = "it is busy with another job; wait for that job or stop it"
     NO_DATASET = (
-        "it has no dataset of that name; add it under [datasets] in its worker.toml, or correct `dataset`"
+        "it has no dataset of that name that it could read; add or mend it under [datasets] in its "
+        "worker.toml, or correct `dataset`"
     )
     NO_MODEL = "it has no such site_model; add it under [models] in its worker.toml"
     NO_TRAINER = "it has no such trainer; add it under [trainers] in its worker.toml"
@@ -49,6 +50,16 @@ class Code(Enum):
     NEEDS_RECIPE = "its dataset is a table or images, and the other sites' is not"
     COLUMNS = "its columns or shapes are not the job's; its log names them"
     CLASSES = "it has a class that is not among the job's `classes`; its log names it"
+    COLUMN_TYPE = (
+        "its column {about} holds numbers where the job's expressions take text, or the reverse; correct "
+        "those, or have it `recode` the column"
+    )
+    NO_STUDIES = 'its [policy] has studies = "none", so it takes no `where`, `derive` or other `label`'
+    STUDY_NOT_APPROVED = "it waits for its operator to approve this study: `secagg-fl approve FOLDER {about}`"
+    SMALL_SELECTION = (
+        "the selection would leave, or leave out, fewer of its rows than its [policy] min_rows; widen or "
+        "narrow `where`"
+    )
     NO_STATISTICS = "its [policy] has statistics = false"
     NEEDS_PRIVACY = "its dataset has a privacy budget, so the job needs [config.privacy] and no `trainer`"
     NOT_PRIVATE = "the model cannot be trained privately; its log says what to use instead"

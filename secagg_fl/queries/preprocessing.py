@@ -21,6 +21,10 @@ async def agree(
 ) -> Preprocessing:
     """Without `ask` the data is under a privacy budget, and the preprocessing comes from the job alone."""
     shared, cohort = shared_schema(schemas, options), None if ask is None else Cohort(ask)
+    if shared.kind == "table" and shared.label is None:
+        raise SetupError(
+            "the sites' tables have no label of their own. Name the outcome's column in `label`."
+        )
     if regression and options.classes is not None:
         raise SetupError("`classes` is set, but the loss is one for regression. Change one of them.")
     for site, schema in sorted(schemas.items()):

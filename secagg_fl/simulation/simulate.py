@@ -243,6 +243,8 @@ def _worker_settings(
     if policy.require_approval:
         key = "strict" if policy.strict else "require_approval"
         raise SetupError(f"`policy.{key}` cannot be simulated, as nobody could approve. Remove it.")
+    if policy.studies == "approved":  # the user's own data needs nobody's approval
+        policy = policy.model_copy(update={"studies": "any"})
     # Unchecked, since a simulated site has no address, and its dataset comes apart from these settings.
     return WorkerSettings.model_construct(
         coordinator=COORDINATOR, device=options.device, threads=1, policy=policy, **tables

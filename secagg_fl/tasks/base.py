@@ -11,12 +11,14 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from secagg_fl.data.datasets import Splits
-from secagg_fl.data.preprocessing import Preprocessing
+from secagg_fl.data.preprocessing import Preprocessing, require_room
 from secagg_fl.data.tables.columns import Array
 from secagg_fl.model.global_model import ModelSpec
 from secagg_fl.model.state import Flat, under
 from secagg_fl.model.views import StateViews
+from secagg_fl.privacy.accountant import Steps
 from secagg_fl.privacy.charge import BudgetCharge
+from secagg_fl.privacy.dp_sgd import PrivateGradients
 from secagg_fl.privacy.release import Release
 from secagg_fl.protocol.contribution import Contribution
 from secagg_fl.runs.site_folder import RunStore
@@ -47,7 +49,8 @@ class TaskContext:
     request: Request
     task: Task  # as the site's own code sees it
     allowed: Collection[Release]  # what may leave the site
-    rows: Splits  # as they were read
+    rows: Splits  # as they were read, and then selected
+    whole: Splits  # before any selection
     min_category_rows: int
     charge: BudgetCharge
     store: RunStore
@@ -73,12 +76,19 @@ class TaskContext:
     @cached_property
     def tensors(self) -> Splits:
         """The rows, preprocessed as the job says."""
+        if self.preprocessing and self.charge.budget:  # or the refusal would tell how many are selected
+            require_room(max(len(rows) for rows in self.whole if rows is not None), self.preprocessing)
         return self.rows.prepared(self.preprocessing, self.min_category_rows)
 
     @property
     def people(self) -> Array | None:
         """The person of each training example, where the job's unit is one."""
         return self.tensors.people if (self.task.config.privacy or {}).get("unit") == "person" else None
+
+    def private_gradients(self, steps: Steps) -> PrivateGradients:
+        module, dataset = self.model.module, self.tensors.train
+        units = self.charge.units if self.charge.budget and self.rows is not self.whole else None
+        return PrivateGradients(module, dataset, self.task, steps, self.people, units)
 
     def own_updates(self) -> dict[str, LocalUpdate]:
         """The local update that the job names, if any, made anew."""

@@ -13,7 +13,6 @@ import torch
 from secagg_fl.data.tables.columns import Array
 from secagg_fl.model.privacy import Privacy
 from secagg_fl.model.state import trainable, widen
-from secagg_fl.privacy.dp_sgd import PrivateGradients
 from secagg_fl.privacy.release import Release
 from secagg_fl.protocol.contribution import Contribution, Weighted
 from secagg_fl.protocol.refusal import Code, require
@@ -39,13 +38,14 @@ class NoisyTrain(TaskHandler):
         return [Release.UPDATE, *request.further_releases()]
 
     def run(self, context: TaskContext) -> Answer:
-        privacy, module = _privacy(context), context.model.module.train()
+        privacy = _privacy(context)
+        context.model.module.train()
         require(privacy.is_in_the_sum and not context.request.relay, Code.MALFORMED)
         check_private_training(context)  # a model that cannot train is not paid for
         steps = context.charge.pay(context.log)
         if privacy.unit == "site":
             return _noisy(context, UPDATE, _clipped_update(context, privacy.max_grad_norm))
-        gradients = PrivateGradients(module, context.tensors.train, context.task, steps, context.people)
+        gradients = context.private_gradients(steps)
         sums = gradients.clipped_sum(gradients.sample())
         return _noisy(context, UPDATE, {name: -total.numpy() for name, total in sums.items()})
 

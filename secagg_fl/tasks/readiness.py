@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 from secagg_fl.privacy.accountant import Steps
-from secagg_fl.privacy.dp_sgd import PrivateGradients
 from secagg_fl.privacy.models import NotPrivate
 from secagg_fl.privacy.release import Release
 from secagg_fl.protocol.refusal import Code, Refusal
@@ -13,6 +12,18 @@ from secagg_fl.training.batches import BatchOrder, BatchRunner, BatchTotals
 
 AFFORDABLE_ROUNDS = "affordable rounds"
 _MAX_ROWS = 256
+
+
+class Select(TaskHandler):
+    """Does the site take the job's selection? It has been applied by the time that any task runs."""
+
+    is_read_only = True
+
+    def releases(self, request: Request) -> Collection[Release]:
+        return []
+
+    def run(self, context: TaskContext) -> Answer:
+        return Answer()
 
 
 class Precheck(TaskHandler):
@@ -66,11 +77,9 @@ class DryRun(TaskHandler):
 
 def check_private_training(context: TaskContext) -> BatchTotals:
     """It tries the model on made-up inputs, so the verdict says nothing about any row."""
-    dataset = context.tensors.train
-    if context.own_code or not len(dataset):  # with unit = "site"
+    if context.own_code or not context.charge.units:  # with unit = "site"
         return BatchTotals()
     try:
-        steps = Steps(1 / len(dataset), 1.0, 0)
-        return PrivateGradients(context.model.module, dataset, context.task, steps).findings
+        return context.private_gradients(Steps(1 / context.charge.units, 1.0, 0)).findings
     except NotPrivate as error:
         raise Refusal(Code.NOT_PRIVATE, detail=str(error)) from None

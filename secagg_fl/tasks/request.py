@@ -28,6 +28,7 @@ class TaskKind(StrEnum):
     COUNT_UNITS = "count units"
     NOISY_TRAIN = "noisy train"
     NOISY_STATISTICS = "noisy statistics"
+    SELECT = "select"
 
 
 class Request(Document):
@@ -53,6 +54,7 @@ class Request(Document):
     update: Name | None = None
     update_args: dict[str, Any] | None = None
     broadcast: tuple[TensorSpec, ...] = ()
+    selection: dict[str, Any] | None = None  # of the rows and columns that any task is about
     # Where noise is added in the sum. The deviation is each site's, in clipping bounds.
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
     deviation: Annotated[float, Field(ge=0, le=1e12)] = 0.0

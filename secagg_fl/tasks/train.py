@@ -12,7 +12,6 @@ from secagg_fl.model.config import privacy_of
 from secagg_fl.model.global_model import blob_of
 from secagg_fl.model.lr_schedule import LrSchedule
 from secagg_fl.model.state import matching, prefixed, trainable, under
-from secagg_fl.privacy.dp_sgd import PrivateGradients
 from secagg_fl.privacy.release import Release
 from secagg_fl.protocol import exact
 from secagg_fl.protocol.contribution import Change, Contribution, Weighted
@@ -110,7 +109,8 @@ def read(total: Total) -> dict[str, Any]:
 def _contribution(context: TaskContext, plot: loop.Plot | None, local: Collection[str]) -> Contribution:
     task, model, dataset = context.task, context.model, context.tensors.train
     first_data, examples, began = rows.FirstData(context), len(dataset), time.perf_counter()
-    if context.people is not None:  # the number of rows would show how many one person has
+    # The number of rows would show how many one person has, or how many are selected.
+    if context.people is not None or context.charge.budget:
         examples = context.charge.units
     model.module.train()
     context.restore_local_tensors()
@@ -190,7 +190,7 @@ def _gradients(context: TaskContext, task: Task, plot: loop.Plot | None) -> loop
     module, dataset = context.model.module, context.tensors.train
     if task.config.privacy:
         check_private_training(context)  # a model that cannot train is not paid for
-        return PrivateGradients(module, dataset, task, context.charge.pay(context.log), context.people)
+        return context.private_gradients(context.charge.pay(context.log))
     order = BatchOrder(
         len(dataset), task.config, derive_seed(context.request.seed, task.site), context.local_round
     )

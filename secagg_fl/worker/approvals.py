@@ -1,4 +1,4 @@
-"""The models that a site's operator has approved, and those that wait: one readable file for each."""
+"""The models and studies that a site's operator has approved, and those that wait: a readable file each."""
 
 from pathlib import Path
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from secagg_fl.data.preprocessing import SchemaMismatch
+from secagg_fl.data.selection import Selection
 from secagg_fl.errors import SetupError
 from secagg_fl.model.batch import ModelDataMismatch
 from secagg_fl.model.config import ModelConfig
@@ -23,7 +24,7 @@ from secagg_fl.tasks.evaluate import Evaluate
 from secagg_fl.tasks.models import Deliver, FetchModel
 from secagg_fl.tasks.noisy import CountUnits, NoisyStatistics, NoisyTrain
 from secagg_fl.tasks.query import RunQuery
-from secagg_fl.tasks.readiness import DryRun, Precheck
+from secagg_fl.tasks.readiness import DryRun, Precheck, Select
 from secagg_fl.tasks.request import Request, TaskKind
 from secagg_fl.tasks.rows import CountRows
 from secagg_fl.tasks.train import RelayMetrics, Train
@@ -34,6 +35,7 @@ from secagg_fl.transport.blobs import Raw
 from secagg_fl.worker.model_cache import ModelCache
 from secagg_fl.worker.policy import admit, check_answer, read_config
 from secagg_fl.worker.site import Site, look_up
+from secagg_fl.worker.studies import Selections
 
 HANDLERS: dict[str, TaskHandler] = {
     TaskKind.TRAIN: Train(),
@@ -48,6 +50,7 @@ HANDLERS: dict[str, TaskHandler] = {
     TaskKind.COUNT_UNITS: CountUnits(),
     TaskKind.NOISY_TRAIN: NoisyTrain(),
     TaskKind.NOISY_STATISTICS: NoisyStatistics(),
+    TaskKind.SELECT: Select(),
 }
 _MISMATCHES = {"needs_recipe": Code.NEEDS_RECIPE, "columns": Code.COLUMNS, "classes": Code.CLASSES}
 
@@ -57,8 +60,9 @@ class Executor:
 
     def __init__(self, site: Site, run: bytes, record: Callable[..., None]) -> None:
         self._site, self._run, self._record = site, run, record
-        self._models = ModelCache(site)
+        self._models, self._selections = ModelCache(site), Selections(site)
         self._recorded_config: object = None
+        self._recorded_selection: object = None
         self._logged_notes: tuple[str, ...] = ()
         self._relayed: dict[int, Contribution] = {}
         self.handlers = {kind: h for kind, h in HANDLERS.items() if site.store.outputs or not h.needs_folder}
@@ -73,6 +77,10 @@ class Executor:
     ) -> Answer:
         request = Request.received(message.body)
         config = read_config(request, self._site.policy)
+        if request.selection is not None:  # before it goes into the audit log
+            request = request.model_copy(
+                update={"selection": Selection.received(request.selection).to_plain()}
+            )
         if (handler := self.handlers.get(message.kind)) is None:
             raise Refusal(Code.UNSUPPORTED, detail=f"This release has no task of the kind {message.kind!r}.")
         team, lineage = self._site.team(request.dataset), b""
@@ -118,15 +126,18 @@ class Executor:
         rules: Rules,
     ) -> TaskContext:
         site, resources = self._site, self._site.resources
-        allowed, rows = admit(site, handler, request, config), resources.datasets[request.dataset]
+        allowed, whole = admit(site, handler, request, config), resources.datasets[request.dataset]
+        rows = self._selections.rows_for(request)
         seed = derive_seed(request.seed, request.round, site.name)
         is_by_person = (config.privacy or {}).get("unit") == "person"
-        units = rows.people_count or 0 if is_by_person else len(rows.train)
+        counted = whole if request.dataset in resources.budgets else rows  # only that number is public
+        units = counted.people_count or 0 if is_by_person else len(counted.train)
         return TaskContext(
             request=request,
             task=Task(request.round, config, site.name, resources.device, seed, site.work_folder, cancelled),
             allowed=allowed,
             rows=rows,
+            whole=whole,
             min_category_rows=site.policy.min_category_rows,
             charge=BudgetCharge(
                 *(site.ledger, request.dataset, resources.budgets.get(request.dataset), units),
@@ -145,11 +156,15 @@ class Executor:
         )
 
     def _find_own_code(self, context: TaskContext, handler: TaskHandler) -> None:
-        resources, config = self._site.resources, context.task.config
+        resources = self._site.resources
         if handler.trains:
-            context.own_code = look_up(resources.trainers, config.trainer, Code.NO_TRAINER)
+            context.own_code = look_up(
+                resources.trainers, context.request.config.get("trainer"), Code.NO_TRAINER
+            )
         elif handler.scores:
-            context.own_code = look_up(resources.scorers, config.scorer, Code.NO_SCORER)
+            context.own_code = look_up(
+                resources.scorers, context.request.config.get("scorer"), Code.NO_SCORER
+            )
         context.own_update = look_up(resources.updates, context.request.update, Code.NO_UPDATE)
 
     def _load_model(self, context: TaskContext, model_id: str | None, blobs: Sequence[Raw]) -> None:
@@ -194,6 +209,8 @@ class Executor:
         news: dict[str, object] = (
             {} if request.config == self._recorded_config else {"config": request.config}
         )
+        if request.selection != self._recorded_selection:
+            news["selection"] = self._recorded_selection = request.selection
         if request.update:
             news |= {"update": request.update, "update_args": request.update_args or {}}
         self._record("task", kind=kind, dataset=request.dataset, round=request.round, model=model_id, **news)

@@ -24,6 +24,8 @@ def exposures(settings: WorkerSettings, budgets: Mapping[str, Budget], trusted_s
             f"learn about single records of {listed(bare)}, from crafted weights or settings, refusals "
             "or the trained model. A `budget` bounds that."
         )
+    if bare and policy.studies == "any":
+        yield 'read single records by a crafted `where` or `derive`. `studies = "approved"` stops that.'
     if bare and policy.statistics:
         yield "find a known person in fine-grained counts. `statistics = false` withholds those."
     helpers = f"more than {colluders} other site{'s' * (colluders != 1)}"

@@ -88,8 +88,10 @@ def admit(site: Site, handler: TaskHandler, request: Request, config: ModelConfi
     """Returns what the task may release, or raises its Refusal."""
     splits = site.resources.datasets.get(request.dataset)
     if splits is None:
-        known = listed(site.resources.datasets)
-        raise Refusal(Code.NO_DATASET, detail=f"It asked for {request.dataset!r}; this site has {known}.")
+        why = site.resources.unreadable.get(
+            request.dataset, f"this site has {listed(site.resources.datasets)}."
+        )
+        raise Refusal(Code.NO_DATASET, detail=f"It asked for {request.dataset!r}; {why}")
     case = Case(site.policy, request.dataset in site.resources.budgets, bool(config.privacy))
     required = handler.releases(request)
     for release in required:

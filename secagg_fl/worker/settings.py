@@ -24,6 +24,8 @@ class Policy(Settings):
     require_approval: bool = False
     share: Annotated[list[Literal["metrics", "model"]], AS_LIST] = Field(default_factory=list)
     statistics: bool = True
+    studies: Literal["approved", "any", "none"] = "approved"
+    min_rows: Positive = 10
     min_category_rows: Positive = 5
     max_message_bytes: Annotated[int, Field(ge=BLOCK_BYTES, lt=2**32)] = MAX_MESSAGE_BYTES
     max_nesting: Annotated[int, Field(ge=1, le=4 * MAX_NESTING)] = MAX_NESTING
@@ -47,7 +49,7 @@ class Policy(Settings):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         undoing = {"require_approval": not self.require_approval, "min_protocol": self.min_protocol < 2}
-        for key, undoes in (undoing | {"share": bool(self.share)}).items():
+        for key, undoes in (undoing | {"share": bool(self.share), "studies": self.studies == "any"}).items():
             if self.strict and undoes:
                 raise ValueError(f"`{key}` undoes what `strict` is for. Remove one of them")
         if self.colluders and self.min_protocol == 1 and "min_protocol" in self.model_fields_set:

@@ -49,6 +49,7 @@ class Resources:
     device: torch.device
     budgets: Mapping[str, Budget] = field(default_factory=dict)  # by dataset
     updates: Mapping[str, type[LocalUpdate]] = field(default_factory=dict)
+    unreadable: Mapping[str, str] = field(default_factory=dict)  # why, by dataset
 
     @classmethod
     def load(cls, settings: WorkerSettings, base: Path) -> Self:
@@ -63,19 +64,19 @@ class Resources:
         budgets = budgets_of(settings)
         if budgets:
             require_extra("privacy", "a dataset's `budget`")
-        loaded = {
-            name: datasets.load(_without_budget(source), base, f"datasets.{name}")
-            for name, source in settings.datasets.items()
-        }
-        for name, budget in budgets.items():
-            if budget.unit == "person" and loaded[name].people_count is None:
-                raise SetupError(
-                    f'`datasets.{name}.budget` has unit = "person". Name the column that tells people apart, '
-                    'as in group = "patient_id".'
-                )
+        loaded, unreadable = {}, {}
+        for name, source in settings.datasets.items():
+            try:
+                loaded[name] = _dataset(source, base, f"datasets.{name}", budgets.get(name))
+            except SetupError as error:
+                if len(settings.datasets) == 1:
+                    raise
+                unreadable[name] = str(error)
+        if unreadable and not loaded:
+            raise SetupError("\n".join(unreadable.values()))
         if not trainers:  # the first optimiser imports for a second or more; round 1 should not pay that
             torch.optim.SGD([torch.zeros(1)])
-        return cls(loaded, models, trainers, scorers, device, budgets, updates)
+        return cls(loaded, models, trainers, scorers, device, budgets, updates, unreadable)
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,16 @@ def budgets_of(settings: WorkerSettings) -> dict[str, Budget]:
                     f"`{key}.shared_noise` needs protocol 2, and `min_protocol` is 1. Remove one."
                 )
     return budgets
+
+
+def _dataset(source: object, base: Path, key: str, budget: Budget | None) -> Splits:
+    splits = datasets.load(_without_budget(source), base, key)
+    if budget and budget.unit == "person" and splits.people_count is None:
+        raise SetupError(
+            f'`{key}.budget` has unit = "person". Name the column that tells people apart, '
+            'as in group = "patient_id".'
+        )
+    return splits
 
 
 def _without_budget(source: object) -> object:

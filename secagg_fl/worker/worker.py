@@ -161,6 +161,8 @@ def _log_resources(site: Site) -> None:
         site.log.info("dataset %s: %s", name, splits.summary())
         for fault in splits.faults():
             site.log.warning("dataset %s: %s", name, fault)
+    for name, why in site.resources.unreadable.items():
+        site.log.error("dataset %s is not served: %s Then restart.", name, why)
     rules = site.rules()
     if len(rules.sites) < (needed := rules.smallest_cohort):
         site.log.warning(

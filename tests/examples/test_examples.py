@@ -1,6 +1,5 @@
 """The examples' models, made small where they can be."""
 
-import json
 import runpy
 import shutil
 import sys

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import sys
 import tomllib
 
@@ -19,7 +20,7 @@ EXAMPLE, DATA = REPOSITORY / "examples/heart", REPOSITORY.parent / "shared/data/
 def compare(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
     yield importlib.import_module("compare")
-    for name in ("compare", "start_sites", "download", "worker_split"):
+    for name in ("compare", "start_sites", "download", "own_formats", "worker_split"):
         del sys.modules[name]
 
 
@@ -61,3 +62,32 @@ def test_scikit_learn_is_scored_on_the_very_rows_that_the_workers_test_on(compar
         for seed in compare.SEEDS:
             lines = load(datasets[f"heart-{seed}"], folder, "heart").test.origins
             assert list(compare.split(folder, seed)[1].index + 1) == list(lines)
+
+
+@pytest.mark.skipif(not DATA.is_dir(), reason="needs ../shared/data/heart")
+def test_four_formats_with_their_own_names_and_codes_give_the_model_of_the_clean_files(
+    compare, sites, tmp_path
+):
+    hub, stack = tmp_path / "hub", sites.federation._stack
+    compare.lay_out(DATA, tmp_path, hub)
+    sys.modules["own_formats"].add_own_formats(tmp_path)
+    files = [tmp_path / name / "worker.toml" for name in compare.HOSPITALS]
+    workers = [sites.do(stack.enter_async_context(fl.Worker.from_file(file))) for file in files]
+    compare.write_addresses(hub, [worker.address for worker in workers])
+    job = (EXAMPLE / "selection.toml").read_text().replace("rounds = 50", "rounds = 5")
+
+    for dataset in ("records", "heart"):
+        (file := hub / f"{dataset}.toml").write_text(job.replace('"records"', f'"{dataset}"'))
+        asked = cli("check", file)
+        assert asked.exit_code == 1
+        for name in compare.HOSPITALS:
+            assert "Rows: those where `age` is at least 45" in cli("approve", tmp_path / name).stdout
+            cli("approve", tmp_path / name, re.search(r"approve FOLDER (\w+)", asked.stdout)[1])
+        assert cli("run", file).exit_code == 0
+
+    own, clean = (hub / "runs" / name for name in ("records", "heart"))
+    assert (own / "model.safetensors").read_bytes() == (clean / "model.safetensors").read_bytes()
+    ages = pd.concat(pd.read_csv(file, header=None)[0] for file in DATA.glob("*.data"))
+    last = metrics_in(own)[-1]
+    assert len(last["workers"]) == 4 and last["examples"] + last["test"]["examples"] == (ages >= 45).sum()
+    assert re.search("made-up B,.*,disease,", cli("predict", own, EXAMPLE / "new_patients.csv").stdout)

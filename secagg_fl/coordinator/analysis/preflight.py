@@ -1,7 +1,7 @@
 """Would a job run with every site? It asks each, agrees on the preprocessing, and has each try one batch."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from secagg_fl.coordinator.federation.dispatch import TaskSpec
 from secagg_fl.coordinator.federation.federation import Federation
 from secagg_fl.coordinator.federation.query_runner import QueryRunner, schemas_of
 from secagg_fl.coordinator.federation.secure_sum import SumFailed
+from secagg_fl.coordinator.federation.selecting import propose_selection
 from secagg_fl.coordinator.federation.sites import RemoteSite
 from secagg_fl.coordinator.fit.checks import check_bits
 from secagg_fl.coordinator.fit.evaluation import Evaluator
@@ -104,11 +105,12 @@ class _Check:
             )
         is_busy = any(site.info and site.info.is_busy for site in sites)
         saved = None if is_busy else self._saved_run()  # a job may be writing it
-        schemas = schemas_of(sites)
+        schemas = schemas_of(sites, self._federation.selection)
         wants_preprocessing = saved is None and needs_preprocessing(config, schemas)
 
         for site in sites:
             self.found.sites[site.name].problems += _problems_of(site, settings, config)
+        await self._propose_selection(self._blameless(sites))
         self._blame(odd_ones(schemas) if wants_preprocessing else {})
         able = self._blameless(sites)
         # Trust is judged among all, so that mending one problem does not just uncover the next.
@@ -156,6 +158,15 @@ class _Check:
                 why += _IF_SILENT if why.startswith("it has not ") else ""
                 self.found.sites[name] = Finding(None, name not in registry.awaited(), [why])
         return [finding.site for finding in self.found.sites.values() if finding.site]
+
+    async def _propose_selection(self, sites: list[RemoteSite]) -> None:
+        """This also files the request for approval at each site."""
+        runner, progress = QueryRunner(self._federation, sites, {}), self._federation.progress
+        told = len(progress.caveats)
+        with suppress(JobError):  # too few, which shows below
+            await propose_selection(runner)
+        del progress.caveats[told:]  # here they are problems
+        self._blame({name: str(why) for name, why in runner.failures.items()})
 
     def _saved_run(self) -> RunState | None:
         """It only reads, so it needs no lock."""

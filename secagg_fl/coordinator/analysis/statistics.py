@@ -11,6 +11,7 @@ from secagg_fl.coordinator.analysis.preflight import TOO_OLD
 from secagg_fl.coordinator.analysis.probe import Probe
 from secagg_fl.coordinator.federation.federation import FederationSettings
 from secagg_fl.coordinator.federation.query_runner import QueryRunner
+from secagg_fl.coordinator.federation.selecting import propose_selection
 from secagg_fl.coordinator.federation.sites import Exclusion, RemoteSite
 from secagg_fl.coordinator.fit.noise import with_enough_sites
 from secagg_fl.coordinator.fit.noisy_statistics import StatisticsPurchase
@@ -57,6 +58,7 @@ async def describe_data(file: Path) -> dict[str, Any]:
         runner = await QueryRunner.of(federation)
         declining = {site.name: _declines(site, is_private) for site in runner.sites}
         runner.leave_out({name: Exclusion(why) for name, why in declining.items() if why})
+        await propose_selection(runner)
         if privacy:
             out = file.parent / Path(str(given.get("out") or f"runs/{file.stem}")).expanduser()
             with blaming(file):

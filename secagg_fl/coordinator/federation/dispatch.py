@@ -28,6 +28,7 @@ from secagg_fl.coordinator.federation.sites import (
 )
 from secagg_fl.coordinator.federation.sum_v1 import Version1
 from secagg_fl.coordinator.federation.sum_v2 import Version2
+from secagg_fl.data.selection import Selection
 from secagg_fl.protocol.parameters import Layout, Purpose
 from secagg_fl.protocol.refusal import MISFITS, Code
 from secagg_fl.protocol.thresholds import METRICS, is_metric
@@ -45,6 +46,7 @@ _LASTING = (
     *(Code.NO_STATE, Code.STATE_DIFFERS, Code.TEAM_DIFFERS),
     *(Code.NEEDS_PRIVACY, Code.NOT_PRIVATE, Code.UPDATE_NOT_PRIVATE, Code.WITHHELD, Code.OVER_BUDGET),
     *(Code.OTHER_UNIT, Code.NO_SHARED_NOISE, Code.NOISE_AMONG, Code.NO_GROUP),
+    *(Code.COLUMN_TYPE, Code.NO_STUDIES, Code.SMALL_SELECTION),
 )
 _FOR_TRAINING = (TaskKind.PRECHECK, TaskKind.DRY_RUN, TaskKind.COUNT_UNITS, TaskKind.NOISY_TRAIN)
 
@@ -98,7 +100,14 @@ class TaskResults(NamedTuple):
 class Dispatcher:
     """Sends the tasks of one run, and numbers their sums."""
 
-    def __init__(self, registry: SiteRegistry, timeout: float, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        registry: SiteRegistry,
+        timeout: float,
+        warn: Callable[[str], None],
+        selection: Selection | None = None,
+    ) -> None:
+        self._in_every_task = {"selection": selection.to_plain()} if selection else {}
         self.plot: PlotFor = lambda _site, _points: None
         self._timeout, numbers = timeout, itertools.count(1)
         self._version_1 = Version1(registry.run, numbers, warn)
@@ -110,7 +119,8 @@ class Dispatcher:
     async def prepare(
         self, spec: TaskSpec, sites: Sequence[RemoteSite], needed: int, timeout: float | None = None
     ) -> "RemoteTask":
-        message = m.RunTask(kind=spec.kind, body=spec.request.encode(), blobs=listing(spec.blobs))
+        body = spec.request.model_copy(update=self._in_every_task).encode()
+        message = m.RunTask(kind=spec.kind, body=body, blobs=listing(spec.blobs))
         protocol: SumProtocol = self._version_1
         if protocol_for(sites) == 2:
             stream = m.SCORING if spec.kind == TaskKind.SCORE else m.TRAINING

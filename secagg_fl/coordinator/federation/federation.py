@@ -10,13 +10,14 @@ from secagg_fl.coordinator.federation.dispatch import Dispatcher, TaskResults, T
 from secagg_fl.coordinator.federation.registry import SiteRegistry
 from secagg_fl.coordinator.federation.sites import RemoteSite
 from secagg_fl.coordinator.progress import ProgressDisplay
+from secagg_fl.data.selection import SelectionKeys
 from secagg_fl.protocol.parameters import MIN_SITES
-from secagg_fl.settings import MinWorkers, Name, Seconds, Settings
+from secagg_fl.settings import MinWorkers, Name, Seconds
 from secagg_fl.text import listed
 from secagg_fl.transport.link import CloseReason
 
 
-class FederationSettings(Settings):
+class FederationSettings(SelectionKeys):
     """The keys of a job that any work with the sites needs, whether it trains or not."""
 
     dataset: Name
@@ -42,7 +43,8 @@ class Federation:
         self.availability = Availability(
             registry, settings.dataset, settings.min_workers, settings.needs_cohort, progress.note
         )
-        self.dispatcher = Dispatcher(registry, settings.timeout, progress.warn)
+        self.selection = settings.selection
+        self.dispatcher = Dispatcher(registry, settings.timeout, progress.warn, self.selection)
         self._known_as_old: set[str] = set()
 
     @property

@@ -12,6 +12,7 @@ from secagg_fl.coordinator.federation.sites import Exclusion, Failures, RemoteSi
 from secagg_fl.data.options import DataOptions
 from secagg_fl.data.preprocessing import Preprocessing
 from secagg_fl.data.schema import Schema, label_clashes, odd_ones, other_labels, shared_schema
+from secagg_fl.data.selection import Selection
 from secagg_fl.errors import JobError, SetupError
 from secagg_fl.protocol.refusal import Code
 from secagg_fl.protocol.thresholds import QUERY_PREFIX
@@ -24,8 +25,9 @@ from secagg_fl.tasks.request import Request, TaskKind
 from secagg_fl.text import by_reason, listed
 
 
-def schemas_of(sites: Iterable[RemoteSite]) -> dict[str, Schema]:
-    return {site.name: schema for site in sites if site.info and (schema := site.info.read_schema())}
+def schemas_of(sites: Iterable[RemoteSite], selection: Selection | None = None) -> dict[str, Schema]:
+    schemas = {site.name: schema for site in sites if site.info and (schema := site.info.read_schema())}
+    return {name: selection.applied_to(schema) for name, schema in schemas.items()} if selection else schemas
 
 
 class QueryRunner:
@@ -49,7 +51,7 @@ class QueryRunner:
 
     @property
     def schemas(self) -> dict[str, Schema]:
-        return schemas_of(self.sites)
+        return schemas_of(self.sites, self.federation.selection)
 
     async def fit_preprocessing(
         self, options: DataOptions, *, regression: bool, private: bool, measure: bool = True
@@ -86,11 +88,20 @@ class QueryRunner:
         if clashes := label_clashes(schemas):
             raise SetupError(f"the sites disagree on what to predict:{by_reason(clashes)}")
         self.leave_out({name: Exclusion(why) for name, why in odd_ones(schemas).items()})
+        self.require_enough()
+        self.federation.progress.caveat(*other_labels(self.schemas))
+
+    def require_enough(self) -> None:
         try:
             require_enough(self.sites, self.federation.needed)
         except SumFailed as error:
             raise self._failure(error) from None
-        self.federation.progress.caveat(*other_labels(self.schemas))
+
+    def have_no_gaps(self) -> set[str]:
+        """The columns that the sums so far have shown to be filled in every row."""
+        return {
+            name for name, facts in self._measured.columns.items() if facts.present == self._measured.rows
+        }
 
     async def compare(self, agreed: Agreed, *, private: bool = False, all_rows: bool = False) -> list[str]:
         """Warns of what the sites disagree on. It leaves no site out, and returns notes on those it skips."""

@@ -18,6 +18,7 @@ from secagg_fl.coordinator.federation.federation import Federation
 from secagg_fl.coordinator.federation.query_runner import QueryRunner
 from secagg_fl.coordinator.federation.registry import TrustUnreadable
 from secagg_fl.coordinator.federation.secure_sum import SumFailed, require_enough
+from secagg_fl.coordinator.federation.selecting import propose_selection
 from secagg_fl.coordinator.federation.sites import Failures, RemoteSite
 from secagg_fl.coordinator.fit.checks import check_bits
 from secagg_fl.coordinator.fit.evaluation import Evaluator
@@ -110,8 +111,11 @@ async def fit(
         federation = stack.enter_context(server.federation(opener.state.run, settings, progress))
         await federation.availability.wait_for_start(patience)
         runner = None
+        if history and run and federation.selection and not is_over:
+            await propose_selection(await QueryRunner.of(federation))
         if not (history and run):
             runner, fitted = await QueryRunner.of(federation), None
+            await propose_selection(runner)
             if needs_preprocessing(config, runner.schemas):
                 async with telling_lost_rows(federation, runner):
                     fitted = await fit_preprocessing(runner, config, settings, progress.caveat)

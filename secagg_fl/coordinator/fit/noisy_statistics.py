@@ -57,6 +57,8 @@ class StatisticsPurchase:
             )
         terms = privacy.model_dump(include={"statistics_epsilon", "unit", "noise_among"})
         self._asked = {"dataset": federation.settings.dataset, **terms, "query": self.query.to_plain()}
+        if federation.selection:
+            self._asked["selection"] = federation.selection.model_copy(update={"purpose": ""}).to_plain()
 
     def saved(self) -> Bought | None:
         with suppress(OSError, ValueError, LookupError, TypeError, StopIteration):

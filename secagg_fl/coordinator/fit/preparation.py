@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from torch import nn
 
-from secagg_fl.coordinator.federation.query_runner import QueryRunner
+from secagg_fl.coordinator.federation.query_runner import QueryRunner, schemas_of
 from secagg_fl.coordinator.fit.noisy_statistics import StatisticsPurchase
 from secagg_fl.coordinator.fit.run import KINDS_OF_FILES, Run
 from secagg_fl.coordinator.fit.warm_start import WarmStart
@@ -36,6 +37,29 @@ def statistics_for(
 
 async def fit_preprocessing(
     runner: QueryRunner, config: ModelConfig, settings: FitSettings, warn: Note, *, may_spend: bool = True
+) -> Preprocessing:
+    selection, changes = runner.federation.selection, dict[str, Any]()
+    if selection:
+        inputs = {name for schema in runner.schemas.values() for name in schema.columns}
+        bands = {name: those for name, those in selection.categories().items() if name in inputs}
+        settings = settings.model_copy(update={"categories": bands | settings.categories})
+    fitted = await _fitted(runner, config, settings, warn, may_spend)
+    if settings.missing_inputs == "indicator":
+        saved = WarmStart(settings.start_from).indicators() if settings.start_from else ()
+        numbers = {feature.name for feature in fitted.features if feature.categories is None}
+        changes["indicators"] = tuple(
+            sorted(numbers & set(saved) if saved else numbers - runner.have_no_gaps())
+        )
+    if selection:
+        # New rows hold the columns that features are derived from, and some of those may be dates.
+        dates = {name for schema in schemas_of(runner.sites).values() for name in schema.dates}
+        changes["dates"] = tuple(sorted({*fitted.dates, *dates - dict(selection.derive).keys()}))
+        changes["selection"] = selection.model_copy(update={"purpose": ""}).to_plain()
+    return fitted.model_copy(update=changes)
+
+
+async def _fitted(
+    runner: QueryRunner, config: ModelConfig, settings: FitSettings, warn: Note, may_spend: bool
 ) -> Preprocessing:
     if (output := output_of(await torch_thread.run(with_output, config))) is None:
         raise SetupError(

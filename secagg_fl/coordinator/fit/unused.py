@@ -62,6 +62,8 @@ def _unused_by_the_data(run: Run) -> Iterator[str]:
             yield f"`{key}` has no effect: the sites hold tensors, which your own model takes as they are"
         elif key.startswith("picture_") and preprocessing.kind != "pictures":
             yield f"`{key}` has no effect, since the sites' data is not a folder of images"
+    if run.settings.missing_inputs == "indicator" and not (preprocessing and preprocessing.kind == "table"):
+        yield "`missing_inputs` has no effect, since the sites hold no tables"
     if preprocessing and preprocessing.target_scale is None:
         for name in run.settings.scales.keys() - {feature.name for feature in preprocessing.features}:
             yield f"`scales` has no effect on the label `{name}`, since the loss is not one for regression"

@@ -91,6 +91,9 @@ class WarmStart:
             update["shape"] = (channels.shape[0], *sides.shape[1:])
         return fitted.model_copy(update=update)
 
+    def indicators(self) -> tuple[str, ...]:
+        return saved.indicators if (saved := read_preprocessing(self._file)) else ()
+
     def _kept_local(self) -> list[str]:
         """A site's copy of a model has no run.json, and holds that site's own tensors."""
         for folder in self._file.absolute().parents[: 1 + (self._file.parent.name == "checkpoints")]:
@@ -111,6 +114,9 @@ def _changes(saved: Preprocessing, now: Preprocessing | None) -> list[str]:
     changes = {
         f"scales or categories in the place of {listed(moved)}": moved,
         f"classes ({listed(saved.class_names or ())})": saved.class_names != now.class_names,
+        "inputs for missing values": saved.indicators != now.indicators,
+        "derived columns": (saved.selection or {}).get("derive", [])
+        != (now.selection or {}).get("derive", []),
         "units for the label": saved.target_scale != now.target_scale,
         f"inputs, of the shape {list(saved.shape)}": saved.shape != now.shape,
         "values for black and white (`picture_range`)": saved.picture_range != now.picture_range,

@@ -16,7 +16,7 @@ from secagg_fl.text import listed, printable
 
 Array = NDArray[Any]
 # Why a reader leaves a row out. "skipped" is by the site's own keys, and "unreadable" is for images.
-LeftOut = Literal["empty", "no_label", "skipped", "unreadable"]
+LeftOut = Literal["empty", "no_label", "skipped", "unreadable", "not_selected", "incomplete"]
 
 LARGEST = 1e18  # so that the sum of a column's squares fits a secure sum
 

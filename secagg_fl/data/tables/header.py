@@ -88,10 +88,15 @@ def _filled(row: Sequence[str]) -> int:
 
 
 def _as_written(sheet: Sheet, top: _Top, wanted: Collection[str]) -> Header | None:
-    headers = []
+    headers, widest = list[Header](), max((_filled(row) for _, row in top), default=0)
     for place, (number, row) in enumerate(top):
         matches = set(wanted).intersection(row)
-        if any(not PLAIN_NUMBER.fullmatch(name) for name in matches) or len(matches) == len(wanted) > 1:
+        is_the_first = not (wanted or headers) and 2 * _filled(row) > widest  # below any title
+        if (
+            is_the_first
+            or any(not PLAIN_NUMBER.fullmatch(name) for name in matches)
+            or len(matches) == len(wanted) > 1
+        ):
             alike = sum(len(below) == len(row) > 1 for _, below in top[place:])
             note = f"header on {sheet.unit} {number}" if number else ""
             headers.append(

@@ -12,7 +12,7 @@ from secagg_fl.text import listed
 
 def overview(train: Rows, test: Rows | None) -> Iterator[tuple[str, int, str]]:
     """The name, the missing cells and the values of each column, over both splits."""
-    for name in (LABEL, *train.features):
+    for name in (*[LABEL] * bool(train.label_name), *train.features):
         column = train.columns[name] if test is None else train.columns[name].followed_by(test.columns[name])
         yield name or train.label_name or "", int((~column.present).sum()), _values(column)
 

@@ -1,5 +1,6 @@
 """One file or sheet of a table: which of its columns are used, and which rows are refused or skipped."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from secagg_fl.data.names import quoted, ticked
+from secagg_fl.data.names import key_of, quoted, ticked
 from secagg_fl.data.options import TableKeys
 from secagg_fl.data.tables.body import Body
 from secagg_fl.data.tables.cells import ColumnParser, Parsed
 from secagg_fl.data.tables.columns import Rows
-from secagg_fl.data.tables.header import Sheet, find_header
+from secagg_fl.data.tables.header import Header, Sheet, find_header
 from secagg_fl.data.tables.layout import SheetLayout, refuse_unseen
 from secagg_fl.data.tables.pieces import texts
 from secagg_fl.data.tables.skipping import ListedRows, named_rows
@@ -48,7 +49,9 @@ def read_part(
         name: ColumnParser(keys.missing_in(name), name in keys.categorical, keys.censored.get(name))
         for name in _used(path, names, keys, features)
     }
-    unused: dict[str, list[str]] = {} if keys.label else {n: [] for n in names if n not in parsers}
+    unused: dict[str, list[str]] = (
+        {} if keys.label or features is None else {n: [] for n in names if n not in parsers}
+    )
     unused |= {name: [] for name in (keys.image, keys.mask) if name}  # a path is needed as it is written
     body, strays = Body(path, header, skip), StrayRows(header, keys, skip, keep)
     origins = [np.zeros(0, np.int64)]
@@ -63,6 +66,8 @@ def read_part(
                 unused[name] += texts(cells)
     table = Rows(path, {}, np.concatenate(origins), header.sheet.unit, keys.label, unused=unused)
     read = {name: parser.finish() for name, parser in parsers.items()}
+    if not (keys.label or keys.columns or keys.image or features):
+        _require_a_header(path, header, read)
     if partly := {name: like for name in read if (like := header.sheet.partly_labelled.get(name))}:
         examples = listed(f"{ticked(name)} ({like})" for name, like in partly.items())
         raise SetupError(
@@ -84,6 +89,17 @@ def read_part(
         form.append(f"55% as 0.55 in {' and '.join(shares)}")
     form.append(f"without {named_rows(table.unit, body.skipped)}" if body.skipped else "")
     return Part(table, read, header.names, body.layout, header.sheet.usual_decimal, form)
+
+
+def _require_a_header(path: Path, header: Header, read: Parsed) -> None:
+    """With no `label` to find it by. Names are public, so a record must never pass for them."""
+    for name in header.names:
+        is_a_value = name in read and key_of(name) in map(key_of, read[name][0].words)
+        if is_a_value or re.fullmatch(r"[-+\d.,:/ ]+", name):
+            raise SetupError(
+                f"{path}, {header.sheet.unit} {header.line} has {quoted(name)}, which looks like a value "
+                "and not like a column's name. If the file has no header, list the names in `columns`."
+            )
 
 
 def _used(path: Path, names: Sequence[str], keys: TableKeys, features: Collection[str] | None) -> list[str]:

@@ -38,13 +38,13 @@ _OPERATORS = """
     gradient bincount bucketize histc searchsorted _unique2 unique_dim unique_consecutive
 
     addbmm addmm addmv addr baddbmm bilinear bmm cdist cross det dot einsum ger inner inverse kron linear
-    logdet matmul matrix_exp matrix_power mm mv outer pinverse slogdet tensordot trace vdot
-    linalg_cholesky linalg_cholesky_ex linalg_cross linalg_det linalg_diagonal linalg_eigh linalg_eigvalsh
-    linalg_inv linalg_matmul linalg_matrix_exp linalg_matrix_norm linalg_matrix_power linalg_multi_dot
-    linalg_norm linalg_pinv linalg_qr linalg_slogdet linalg_solve linalg_solve_triangular linalg_svd
-    linalg_svdvals linalg_vecdot linalg_vector_norm linalg_householder_product cholesky_solve special_digamma
-    special_entr special_erf special_erfc special_erfcx special_erfinv special_exp2 special_expit
-    special_expm1 special_gammaln special_i0 special_i0e special_i1 special_i1e special_log1p special_log_ndtr
+    logdet matmul matrix_exp matrix_power mm mv outer pinverse slogdet tensordot trace vdot linalg_cholesky
+    linalg_cholesky_ex linalg_cross linalg_det linalg_diagonal linalg_eigh linalg_eigvalsh linalg_inv
+    linalg_matmul linalg_matrix_exp linalg_matrix_norm linalg_matrix_power linalg_multi_dot linalg_norm
+    linalg_pinv linalg_qr linalg_slogdet linalg_solve linalg_solve_triangular linalg_svd linalg_svdvals
+    linalg_vecdot linalg_vector_norm linalg_householder_product cholesky_solve special_digamma special_entr
+    special_erf special_erfc special_erfcx special_erfinv special_exp2 special_expit special_expm1
+    special_gammaln special_i0 special_i0e special_i1 special_i1e special_log1p special_log_ndtr
     special_log_softmax special_logit special_logsumexp special_ndtr special_ndtri special_sinc
     special_softmax special_xlog1py special_xlogy complex polar real imag view_as_complex view_as_real
     resolve_conj resolve_neg stft istft fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_rfft
@@ -56,10 +56,10 @@ _OPERATORS = """
     select slice split split_with_sizes stack tensor_split tile tril triu unbind unflatten unfold view view_as
     vstack atleast_1d atleast_2d atleast_3d hsplit vsplit dsplit im2col col2im pixel_shuffle pixel_unshuffle
     channel_shuffle reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-    replication_pad3d alias copy fill zero item to _to_copy type_as argwhere embedding gather
-    index index_add index_copy index_fill index_put index_reduce index_select masked_fill masked_scatter
-    masked_select nonzero one_hot scatter scatter_add scatter_reduce select_scatter slice_scatter
-    diagonal_scatter take take_along_dim
+    replication_pad3d alias copy fill zero item to _to_copy type_as argwhere embedding gather index index_add
+    index_copy index_fill index_put index_reduce index_select masked_fill masked_scatter masked_select nonzero
+    one_hot scatter scatter_add scatter_reduce select_scatter slice_scatter diagonal_scatter take
+    take_along_dim
 
     arange eye full full_like linspace logspace new_full new_ones new_zeros ones ones_like scalar_tensor zeros
     zeros_like tril_indices triu_indices hann_window hamming_window blackman_window bartlett_window bernoulli
@@ -70,8 +70,9 @@ _OPERATORS = """
     relu relu6 rrelu selu silu softmax softplus softshrink threshold dropout alpha_dropout feature_dropout
     feature_alpha_dropout batch_norm group_norm instance_norm layer_norm rms_norm _weight_norm norm_except_dim
     convolution scaled_dot_product_attention cosine_similarity pairwise_distance lstm gru rnn_tanh rnn_relu
-    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell max_unpool2d max_unpool3d affine_grid_generator grid_sampler upsample_linear1d
-    upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
+    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell max_unpool2d max_unpool3d affine_grid_generator
+    grid_sampler upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa
 
     binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy_loss
     hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss nll_loss

@@ -1,4 +1,4 @@
-"""Small models that the tracer refuses and export takes. Each comes with inputs for some rows and a length."""
+"""Small models that the tracer refuses and export takes. Each has inputs of some rows and length."""
 
 import torch
 import torch.nn.functional as F

@@ -100,7 +100,7 @@ def mutant(below, atoms, exported=False):
 
 
 def operator_call(below, name=None):
-    """A graph of one operator, with arguments of the right types and of sizes that nearly fit, and its inputs."""
+    """A graph of one operator, and its inputs. The types are right, and the sizes nearly so."""
 
     def pick(options):
         return options[below(len(options))]

@@ -229,7 +229,7 @@ def test_the_comparison_notices_a_wrong_graph(monkeypatch, right, wrong, found):
 @pytest.mark.slow
 def test_another_process_and_other_values_give_the_same_bytes():
     code = (
-        "import sys; from tests.model.graph.exported_zoo import *; from secagg_fl.model.graph import describe\n"
+        "from tests.model.graph.exported_zoo import *; from secagg_fl.model.graph import describe\n"
         "print(describe(Attention(), example_of(tokens(5))).graph.hex())"
     )
     printed = subprocess.run([sys.executable, "-c", code], cwd=REPOSITORY, capture_output=True, check=True)
