@@ -20,7 +20,7 @@ from secagg_fl.version import __version__
 _PATH = click.Path(path_type=Path)
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _MODEL = click.option("--model", metavar="FILE.py:NAME", help="What builds the model, for a `site_model`.")
-_SITE_KEYS, _JOB_KEYS = {"coordinator", "datasets"}, {"rounds", "config"}
+_SITE_KEYS, _JOB_KEYS, _STUDY_KEYS = {"coordinator", "datasets"}, {"rounds", "config"}, {"analyses"}
 _RESUMES = "stopped: every finished round is saved, and the same command resumes"
 
 _AsyncCommand = Callable[..., Coroutine[Any, Any, None]]
@@ -126,6 +126,7 @@ async def _check(file: Path) -> None:
         if len(found) != 1:
             raise SetupError(f"name the file to check: {file / 'worker.toml'} or {file / 'job.toml'}")
         file = found[0]
+    _refuse_file_of("study", file, _STUDY_KEYS, _JOB_KEYS)
     keys = _read(file).keys()
     from secagg_fl.cli.check import check_job, check_site
 
@@ -146,12 +147,26 @@ async def _stats(file: Path, as_json: bool) -> None:
     await show_statistics(file, as_json)
 
 
+@main.command("study")
+@_file("study.toml")
+@_JSON
+@_stoppable()
+async def _study(file: Path, as_json: bool) -> None:
+    """Get Table 1, regressions and survival curves, by secure sums."""
+    _refuse_file_of("run", file, _JOB_KEYS, _STUDY_KEYS)
+    _refuse_file_of("worker", file, _SITE_KEYS, _STUDY_KEYS)
+    from secagg_fl.cli.study import show_study
+
+    await show_study(file, as_json)
+
+
 @main.command("run")
 @_file("job.toml")
 @_stoppable(_RESUMES)
 async def _run(file: Path) -> None:
     """Coordinate one job. Run it again to resume."""
     _refuse_file_of("worker", file, _SITE_KEYS, _JOB_KEYS)
+    _refuse_file_of("study", file, _STUDY_KEYS, _JOB_KEYS)
     from secagg_fl.cli.run import run_job
 
     await run_job(file)
@@ -208,8 +223,8 @@ async def _validate(file: Path, metric: str | None, as_json: bool) -> None:
 def _predict(run: Path, file: Path, out: Path | None, model: str | None, **keys: Any) -> None:
     """Apply a run's model to new rows or images, offline.
 
-    RUN is a run's folder, a site's copy of it, or a .safetensors file in either. FILE is a table, an image,
-    a folder or manifest of images, a query, or a .npz file.
+    RUN is a run's folder, a site's copy of it, a .safetensors file in either, or a study's .model.json file.
+    FILE is a table, an image, a folder or manifest of images, a query, or a .npz file.
     """
     from secagg_fl.cli.predict import run_prediction
 

@@ -4,8 +4,9 @@ import math
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -23,6 +24,7 @@ from secagg_fl.model.losses import scores_in
 from secagg_fl.references import result_of
 from secagg_fl.runs.csv_rows import write_rows
 from secagg_fl.runs.portable import Portable, read_portable
+from secagg_fl.studies.fitted import FittedModel
 from secagg_fl.text import listed
 
 _KEYS = "columns|missing|skip_rows|keep_rows|decimal|sheet|encoding"  # of worker.toml, which here are flags
@@ -36,19 +38,45 @@ def run_prediction(
 ) -> None:
     if out is not None:
         _check_out(out, file)
+    if fitted := FittedModel.find(run):
+        return _write(_fitted_table(fitted, file, keys), out)
     portable = read_portable(run, result_of(model, Path(), "--model") if model else None)
     if "missing" in keys:
-        keys = {**keys, "missing": [_by_column(value, portable) for value in keys["missing"]]}
+        known = (
+            [feature.name for feature in portable.preprocessing.features] if portable.preprocessing else []
+        )
+        keys = {**keys, "missing": [_by_column(value, known) for value in keys["missing"]]}
     try:
         named = _named_arrays(portable, file)
         inputs = _by_number(named) if named else read_inputs(portable.preprocessing, file, **keys)
     except SetupError as error:
         raise SetupError(_KEY.sub(_as_flag, str(error))) from None
     for note in inputs.notes:
-        say(f"warning: {_KEY.sub(_as_flag, note)}", err=True)
+        _warn(note)
     if not len(inputs):
         raise SetupError(f"{file} holds nothing to predict. Check the path.")
-    rows = _table(portable, inputs, _outputs(portable, inputs, named, file))
+    _write(_table(portable, inputs, _outputs(portable, inputs, named, file)), out)
+
+
+def _fitted_table(fitted: FittedModel, file: Path, keys: Mapping[str, Any]) -> Iterator[Sequence[object]]:
+    if "missing" in keys:
+        known = fitted.selection.sources([variable.column for variable in fitted.analysis.variables])
+        keys = {**keys, "missing": [_by_column(value, known) for value in keys["missing"]]}
+    try:
+        labels, values = fitted.predict(file, keys, _warn)
+    except SetupError as error:
+        raise SetupError(_KEY.sub(_as_flag, str(error))) from None
+    cells = (["" if math.isnan(v) else f"{v:.8g}" for v in each.tolist()] for each in values.values())
+    return chain([[*_apart_from([*values], labels), *values]], zip(*labels.values(), *cells, strict=True))
+
+
+def _warn(note: str) -> None:
+    say(f"warning: {_KEY.sub(_as_flag, note)}", err=True)
+
+
+def _write(rows: Iterator[Sequence[object]], out: Path | None) -> None:
+    lines = count()
+    rows = (row for row, _ in zip(rows, lines, strict=False))
     if out is None:
         write_rows(sys.stdout, rows)
         return
@@ -58,7 +86,7 @@ def run_prediction(
         partial.open("w", encoding="utf-8", newline="") as written,
     ):
         write_rows(written, rows)
-    say(f"Wrote {counted(len(inputs), 'prediction')} to {out}.")
+    say(f"Wrote {counted(next(lines) - 1, 'prediction')} to {out}.")
 
 
 def _as_flag(key: re.Match[str]) -> str:
@@ -66,10 +94,9 @@ def _as_flag(key: re.Match[str]) -> str:
     return f"{flag} {re.sub('[^-,a-z0-9]', '', value) if flag.endswith('rows') else value}".rstrip()
 
 
-def _by_column(missing: str, portable: Portable) -> str | dict[str, list[str]]:
+def _by_column(missing: str, known: Collection[str]) -> str | dict[str, list[str]]:
     """Reads chol=0 as `missing` would have it. A cell such as <=5 stays a value for every column."""
     name, _, value = missing.rpartition("=")
-    known = [feature.name for feature in portable.preprocessing.features] if portable.preprocessing else []
     return {name: [value]} if column_name(name) in known or name.isidentifier() else missing
 
 

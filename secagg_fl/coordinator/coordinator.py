@@ -1,14 +1,16 @@
-"""Coordinator: links to the sites, and `fit`."""
+"""Coordinator: links to the sites, `fit` and `study`."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Literal, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from secagg_fl.coordinator.fit.job import Callbacks, OnRound, Result, fit
 from secagg_fl.coordinator.fit.schedule import ConfigForRound
 from secagg_fl.coordinator.server import NetworkServer
 from secagg_fl.coordinator.settings import CoordinatorSettings, FitKeys, FitSettings
+from secagg_fl.coordinator.study.run import require_success, run_study
+from secagg_fl.coordinator.study.settings import StudyKeys, StudySettings
 from secagg_fl.errors import SetupError
 from secagg_fl.model.config import ModelConfig
 from secagg_fl.runs.folder import SIMULATION_FILE
@@ -76,6 +78,28 @@ class Coordinator:
             return await fit(self._server, config, settings, callbacks, show_progress=progress)
         finally:
             self._is_fitting = False
+
+    async def study(
+        self, analyses: Mapping[str, Mapping[str, Any]], *, dataset: str, **keys: Unpack[StudyKeys]
+    ) -> dict[str, dict[str, Any]]:
+        """Runs a study. The arguments are the keys of study.toml; None is a key's default.
+
+        Returns the findings by analysis, as `secagg-fl study --json` prints them. Raises SetupError or
+        JobError. If an analysis fails, it raises once the others are done and written to `out`.
+        """
+        given = {"analyses": analyses, "dataset": dataset, **keys}
+        settings = StudySettings.checked({key: value for key, value in given.items() if value is not None})
+        if self._server.network is None or self._is_fitting:
+            raise SetupError(
+                "call study inside `async with Coordinator(...)`, and one fit or study at a time"
+            )
+        self._is_fitting = True
+        try:
+            findings = (await run_study(self._server, settings)).findings
+        finally:
+            self._is_fitting = False
+        require_success(findings)
+        return findings
 
     async def _serve(self, link: Link) -> bool:
         return await self._server.serve(link)

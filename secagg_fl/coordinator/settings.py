@@ -45,7 +45,7 @@ def _path(value: object) -> object:
 
 
 PathLike = str | os.PathLike[str]
-_Path = Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_path)]
+OptionalPath = Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_path)]
 
 
 class CoordinatorSettings(LinkSettings):
@@ -68,8 +68,8 @@ class FitSettings(FederationSettings, DataOptions, StrategySettings, Stopping):
 
     rounds: Positive
     seed: Whole = 0
-    out: _Path = None
-    start_from: _Path = None
+    out: OptionalPath = None
+    start_from: OptionalPath = None
     score_every: Whole = 1
     score_train: bool = False
     holdout: Annotated[Any, BeforeValidator(_path)] = None  # a path, or a Dataset

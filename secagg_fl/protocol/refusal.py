@@ -54,7 +54,7 @@ class Code(Enum):
         "its column {about} holds numbers where the job's expressions take text, or the reverse; correct "
         "those, or have it `recode` the column"
     )
-    NO_STUDIES = 'its [policy] has studies = "none", so it takes no `where`, `derive` or other `label`'
+    NO_STUDIES = 'its [policy] has studies = "none", so it takes no study, `where`, `derive` or other `label`'
     STUDY_NOT_APPROVED = "it waits for its operator to approve this study: `secagg-fl approve FOLDER {about}`"
     SMALL_SELECTION = (
         "the selection would leave, or leave out, fewer of its rows than its [policy] min_rows; widen or "

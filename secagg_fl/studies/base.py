@@ -22,7 +22,7 @@ from secagg_fl.transport.document import Document
 
 MAX_LEVELS = 100
 SMALL = 5  # no count from 1 to one less than this is published
-BINARY = ("0", "1")
+BINARY: tuple[str, ...] = ("0", "1")
 Levels = dict[Text, Annotated[tuple[Text, ...], Field(max_length=MAX_LEVELS)]]  # by column
 Findings = dict[str, Any]
 _T = TypeVar("_T")
@@ -106,7 +106,11 @@ class Step(Query[_T]):
         return Release.STUDY
 
     @abstractmethod
-    def compute(self, view: StudyView) -> Sequence[int]: ...  # type: ignore[override]
+    def at_site(self, view: StudyView) -> Sequence[int]: ...
+
+    def compute(self, view: TableView) -> Sequence[int]:
+        assert isinstance(view, StudyView)  # which only an approved study gets
+        return self.at_site(view)
 
     def to_plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude={"all_rows"}, exclude_defaults=True)
@@ -141,7 +145,7 @@ class ContentStep(Step[tuple[int, dict[str, Content]]]):
     def size(self) -> int:
         return 1 + 3 * len(self.analysis.variables)
 
-    def compute(self, view: StudyView) -> list[int]:
+    def at_site(self, view: StudyView) -> list[int]:
         view.require(np.ones(view.rows, bool))
         flags = []
         for column in (view.column(variable.name) for variable in self.analysis.variables):
@@ -167,7 +171,7 @@ class LevelsStep(Step[list[tuple[int, str]] | None]):
     def size(self) -> int:
         return self.cells * union.WIDTH
 
-    def compute(self, view: StudyView) -> list[int]:
+    def at_site(self, view: StudyView) -> list[int]:
         entries = (
             place.to_bytes(2) + value.encode()
             for place, variable in enumerate(self.analysis.variables)

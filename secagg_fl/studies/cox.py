@@ -68,7 +68,7 @@ class ConcordanceStep(AtCoefficients[float | None]):
     def size(self) -> int:
         return 2
 
-    def compute(self, view: StudyView) -> list[int]:
+    def at_site(self, view: StudyView) -> list[int]:
         if self.of_test_rows:
             view = view.of(Splits(view.splits.test or view.train.take(np.arange(0)), None))
         x, (time, event), _ = self.standardised(view)
@@ -84,7 +84,7 @@ def count_pairs(time: Array, event: Array, risk: Array) -> tuple[int, int]:
     """The pairs in which one is known to have failed first, and twice those in order. A tie is half."""
     order = np.lexsort((event, -time))
     rank, event, time = np.unique(risk, return_inverse=True)[1][order], event[order], -time[order]
-    # An event is compared with the rows before the first event of its time. They are cut as in a Fenwick tree.
+    # An event is compared with the rows before the first event of its time, cut as in a Fenwick tree.
     before = np.flatnonzero(event)[np.searchsorted(time[event], time[event])]
     rows, in_order = len(rank), 0
     for bit in range(rows.bit_length()):

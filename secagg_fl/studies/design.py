@@ -153,7 +153,7 @@ class DesignStep(Step[Design]):
         moments = MOMENTS_WIDTH * (len(self.names) + len(self.analysis.outcomes))
         return 2 + sum(1 + len(levels) for levels in self.levels.values()) + moments
 
-    def compute(self, view: StudyView) -> list[int]:
+    def at_site(self, view: StudyView) -> list[int]:
         x, outcomes, values = complete_rows(view, self.analysis, self.levels)
         numbers = [x.shape[1], union.blinded_flag(self.analysis.is_invalid(outcomes))]
         variables = {variable.column: variable for variable in self.analysis.predictors}

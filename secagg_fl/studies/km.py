@@ -43,7 +43,7 @@ class TimesStep(Step[tuple[Array, bool, bool]]):
     def size(self) -> int:
         return 2 + 2 * len(self.groups) * self.times
 
-    def compute(self, view: StudyView) -> list[int]:
+    def at_site(self, view: StudyView) -> list[int]:
         km = self.analysis
         time, event, group = (
             view.numbers(km.time),
@@ -83,8 +83,8 @@ class KaplanMeier(Analysis):
 
     def describe(self) -> str:
         return (
-            f"Kaplan-Meier curves of the time {self.time} to the event {self.event}, in steps of {self.step:g}"
-            + f", by {self.by}" * bool(self.by)
+            f"Kaplan-Meier curves of the time {self.time} to the event {self.event}, "
+            f"in steps of {self.step:g}{f', by {self.by}' * bool(self.by)}"
         )
 
     async def run(self, sites: StudySites) -> Findings:
@@ -126,7 +126,7 @@ class KaplanMeier(Analysis):
 
     def _between_ticks(self, last: int) -> int:
         sizes = (size * 10**power for power in range(6) for size in (1, 2, 3, 5))
-        return next(size for size in sizes if size * _TICKS > last)
+        return next(int(size) for size in sizes if size * _TICKS > last)
 
     def _curve(self, censored: Array, events: Array) -> dict[str, Any]:
         """It has a point at 0, at each event and at the end. Intervals are Greenwood's, of log(-log)."""

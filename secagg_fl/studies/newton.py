@@ -82,7 +82,7 @@ class NewtonStep(AtCoefficients[tuple[int, Derivatives | None]]):
     def size(self) -> int:
         return 4 + len(self.coefficients) * (len(self.coefficients) + 3) // 2
 
-    def compute(self, view: StudyView) -> list[int]:
+    def at_site(self, view: StudyView) -> list[int]:
         def prepare() -> tuple[int, Any]:
             rows = self.standardised(view)
             return rows.x.shape[1], self.prepare(rows)
@@ -122,13 +122,13 @@ async def maximise(
     penalty: float = 0.0,
 ) -> Fit:
     """A step that does not raise the likelihood is halved. `penalty` multiplies half the squared length."""
-    point, step = start, np.zeros(len(start))
+    point, step = start, start * 0
     best, drifts = -math.inf, 0
     for _ in range(MAX_NEWTON_STEPS):
         counted, found = await at(trial := point + step)
         if counted != rows:
             raise AnalysisFailed("a site's rows changed during the fit. Run the study again.")
-        value = found.value - penalty * (trial @ trial) / 2 if found else -math.inf
+        value = found.value - penalty * float(trial @ trial) / 2 if found else -math.inf
         if found is None or value < best - 1e-10 * (1 + abs(best)):
             if best == -math.inf:
                 raise AnalysisFailed(
@@ -167,7 +167,7 @@ def _refuse_collinear(information: Array, names: Sequence[str]) -> None:
         corner = information[: place + 1, : place + 1] / np.outer(scale[: place + 1], scale[: place + 1])
         weights = np.linalg.solve(corner[:-1, :-1], corner[-1, :-1])
         if 1 - weights @ corner[-1, :-1] < _COLLINEAR:
-            others = listed(ticked(names[other]) for other in np.flatnonzero(np.abs(weights) > 1e-5))
+            others = listed(ticked(names[other]) for other in np.flatnonzero(np.abs(weights) > 1e-5).tolist())
             raise AnalysisFailed(f"the term {ticked(name)} is collinear with {others}. Leave one out.")
 
 

@@ -48,7 +48,7 @@ class RanksStep(Step[list[list[int]]]):
     def size(self) -> int:
         return sum(map(len, self.marks))
 
-    def compute(self, view: StudyView) -> list[int]:
+    def at_site(self, view: StudyView) -> list[int]:
         group, counts = groups_of(view, self.analysis.by, self.groups) + 1, []
         view.require(group > 0)
         for (column, place), marks in zip(self.cells, self.marks, strict=True):
@@ -86,7 +86,7 @@ class _Search:
 
     def quartiles(self) -> list[float]:
         ranks = sorted(self._ranges)
-        return np.interp(self._places, ranks, [self.number(self._ranges[r][1]) for r in ranks]).tolist()  # type: ignore[no-any-return]
+        return np.interp(self._places, ranks, [self.number(self._ranges[r][1]) for r in ranks]).tolist()
 
 
 async def quartiles(

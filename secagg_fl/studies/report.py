@@ -81,8 +81,8 @@ def _sentences(analysis: AnyAnalysis) -> Iterator[str]:
             yield "Intervals under a ridge penalty come from the penalised information, and ignore its bias."
     else:
         yield (
-            f"Survival was estimated by the Kaplan-Meier method, with {analysis.time} rounded up to multiples "
-            f"of {analysis.step:g}, and Greenwood's intervals on the log(-log) scale."
+            f"Survival was estimated by the Kaplan-Meier method, with {analysis.time} rounded up to "
+            f"multiples of {analysis.step:g}, and Greenwood's intervals on the log(-log) scale."
         )
         if analysis.by:
             yield "Curves were compared by the log-rank test, without stratification by site."

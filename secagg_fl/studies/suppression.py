@@ -18,7 +18,7 @@ def suppressed(counts: Array) -> list[list[int | None]]:
     can trade with another, and leave all totals as they are.
     """
     totals = counts.sum(1)
-    cells = _closed(counts, is_small(counts).any(1), np.ones(len(counts), bool))
+    cells = _closed(counts, np.asarray(is_small(counts).any(1)), np.ones(len(counts), bool))
     while True:
         # A total is hidden only with its cells, or they would add up to it.
         margin = _closed(totals[:, None], is_small(totals), cells)

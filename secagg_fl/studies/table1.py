@@ -52,7 +52,7 @@ class SummaryStep(Step[dict[str, list[list[int]]]]):
     def size(self) -> int:
         return len(self.groups) * sum(self._widths.values())
 
-    def compute(self, view: StudyView) -> list[int]:
+    def at_site(self, view: StudyView) -> list[int]:
         group, numbers = groups_of(view, self.analysis.by, self.groups), []
         view.require(group >= 0)
         for variable in self.analysis.columns:
@@ -110,7 +110,7 @@ class Table1(Analysis):
         first = self.columns[0].column
         sizes = np.array([sum(each if first in levels else each[:2]) for each in sums[first]])
         names, kept, warnings = large_groups(self.by, groups, sizes)
-        sizes, columns, samples = sizes[kept], {}, {}
+        sizes, columns, samples = sizes[kept], {}, dict[tuple[int, int], Sample]()
         for place, variable in enumerate(self.columns):
             own = [sums[variable.column][group] for group in kept]
             if variable.column in levels:

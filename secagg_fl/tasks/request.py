@@ -29,6 +29,7 @@ class TaskKind(StrEnum):
     NOISY_TRAIN = "noisy train"
     NOISY_STATISTICS = "noisy statistics"
     SELECT = "select"
+    STUDY = "study"
 
 
 class Request(Document):

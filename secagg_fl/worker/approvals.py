@@ -17,6 +17,7 @@ class Approvals:
     def __init__(self, folder: Path) -> None:
         self._pending = folder / "approvals" / "pending"
         self._approved = folder / "approvals" / "approved"
+        self.steps = folder / "approvals" / "steps"  # that each study has taken
 
     def is_approved(self, model_id: str) -> bool:
         return (self._approved / f"{model_id}.txt").is_file()

@@ -27,6 +27,7 @@ from secagg_fl.tasks.query import RunQuery
 from secagg_fl.tasks.readiness import DryRun, Precheck, Select
 from secagg_fl.tasks.request import Request, TaskKind
 from secagg_fl.tasks.rows import CountRows
+from secagg_fl.tasks.study import RunStudyStep
 from secagg_fl.tasks.train import RelayMetrics, Train
 from secagg_fl.training.batches import LabelMismatch
 from secagg_fl.training.task import Task, derive_seed, seed_everything
@@ -36,6 +37,7 @@ from secagg_fl.worker.model_cache import ModelCache
 from secagg_fl.worker.policy import admit, check_answer, read_config
 from secagg_fl.worker.site import Site, look_up
 from secagg_fl.worker.studies import Selections
+from secagg_fl.worker.study_steps import StudySteps
 
 HANDLERS: dict[str, TaskHandler] = {
     TaskKind.TRAIN: Train(),
@@ -51,6 +53,7 @@ HANDLERS: dict[str, TaskHandler] = {
     TaskKind.NOISY_TRAIN: NoisyTrain(),
     TaskKind.NOISY_STATISTICS: NoisyStatistics(),
     TaskKind.SELECT: Select(),
+    TaskKind.STUDY: RunStudyStep(),
 }
 _MISMATCHES = {"needs_recipe": Code.NEEDS_RECIPE, "columns": Code.COLUMNS, "classes": Code.CLASSES}
 
@@ -61,6 +64,7 @@ class Executor:
     def __init__(self, site: Site, run: bytes, record: Callable[..., None]) -> None:
         self._site, self._run, self._record = site, run, record
         self._models, self._selections = ModelCache(site), Selections(site)
+        self._study_steps = StudySteps(site, self._selections, record)
         self._recorded_config: object = None
         self._recorded_selection: object = None
         self._logged_notes: tuple[str, ...] = ()
@@ -127,7 +131,8 @@ class Executor:
     ) -> TaskContext:
         site, resources = self._site, self._site.resources
         allowed, whole = admit(site, handler, request, config), resources.datasets[request.dataset]
-        rows = self._selections.rows_for(request)
+        study_view = self._study_steps.admit(request) if isinstance(handler, RunStudyStep) else None
+        rows = study_view.splits if study_view else self._selections.rows_for(request)
         seed = derive_seed(request.seed, request.round, site.name)
         is_by_person = (config.privacy or {}).get("unit") == "person"
         counted = whole if request.dataset in resources.budgets else rows  # only that number is public
@@ -153,6 +158,7 @@ class Executor:
             outbox=outbox if Release.OWN_METRICS in allowed else None,
             log=site.log,
             relayed=self._relayed,
+            study_view=study_view,
         )
 
     def _find_own_code(self, context: TaskContext, handler: TaskHandler) -> None:

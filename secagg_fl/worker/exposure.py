@@ -26,6 +26,8 @@ def exposures(settings: WorkerSettings, budgets: Mapping[str, Budget], trusted_s
         )
     if bare and policy.studies == "any":
         yield 'read single records by a crafted `where` or `derive`. `studies = "approved"` stops that.'
+    if bare and policy.statistics and policy.studies != "none":
+        yield 'read single rows\' predictors, by crafted steps of a study. `studies = "none"` stops that.'
     if bare and policy.statistics:
         yield "find a known person in fine-grained counts. `statistics = false` withholds those."
     helpers = f"more than {colluders} other site{'s' * (colluders != 1)}"

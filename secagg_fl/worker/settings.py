@@ -33,6 +33,7 @@ class Policy(Settings):
     max_parameters: Positive = 2_000_000_000
     max_members: Annotated[int, Field(ge=MIN_SITES)] = 2_000
     max_epochs: Positive = 10_000
+    max_study_steps: Positive = 60
     max_pending_handshakes: Positive = MAX_PENDING_HANDSHAKES
 
     @property

@@ -8,6 +8,8 @@ import numpy as np
 
 from secagg_fl.data.datasets import Splits
 from secagg_fl.data.evaluation import absent_values, of_another_type
+from secagg_fl.data.expressions import Type
+from secagg_fl.data.schema import Schema
 from secagg_fl.data.selection import Selection
 from secagg_fl.data.tables.columns import Array, Rows
 from secagg_fl.errors import SetupError
@@ -30,16 +32,18 @@ class Selections:
         if request.selection is None:
             return whole
         selection, schema = Selection.received(request.selection), whole.schema()
-        try:
-            needed = selection.check(schema)
-        except SetupError as error:
-            raise Refusal(Code.COLUMNS, detail=f"{error}.") from None
+        checked_types(selection, schema)
         if selection.is_a_study(schema.label):
             require_approval(self._site, request.dataset, selection.encode(), selection.account(schema))
-        # Only from here on does anything depend on the rows.
-        if self._latest is None or self._latest[0] != (request.dataset, selection):
+        return self.selected(request.dataset, selection)
+
+    def selected(self, dataset: str, selection: Selection) -> Splits:
+        """Only from here on does anything depend on the rows, so any approval must come first."""
+        whole = self._site.resources.datasets[dataset]
+        if self._latest is None or self._latest[0] != (dataset, selection):
             self._latest = None
-            has_budget = request.dataset in self._site.resources.budgets
+            schema = whole.schema()
+            needed, has_budget = checked_types(selection, schema), dataset in self._site.resources.budgets
             own = {name or schema.label or "": column for name, column in whole.train.columns.items()}
             if (odd := of_another_type(needed, own)) and not has_budget:
                 raise Refusal(Code.COLUMN_TYPE, odd[:60])
@@ -49,8 +53,8 @@ class Selections:
                 )
             for expression in filter(None, [selection.where, *dict(selection.derive).values()]):
                 for note in absent_values(expression, own):
-                    self._site.log.warning("dataset %s: %s", request.dataset, note)
-            self._latest = (request.dataset, selection), self._selected(whole, selection, has_budget)
+                    self._site.log.warning("dataset %s: %s", dataset, note)
+            self._latest = (dataset, selection), self._selected(whole, selection, has_budget)
         return self._latest[1]
 
     def _selected(self, whole: Splits, selection: Selection, has_budget: bool) -> Splits:
@@ -86,12 +90,19 @@ def _count(parts: Sequence[Rows]) -> int:
     return len(np.unique(np.concatenate(people))) if people else sum(map(len, parts))
 
 
-def require_approval(site: Site, dataset: str, study: bytes, account: Iterable[str]) -> None:
-    """`study` is all that the approval covers, and `account` the site's own words for it."""
+def checked_types(selection: Selection, schema: Schema) -> dict[str, Type]:
+    try:
+        return selection.check(schema)
+    except SetupError as error:
+        raise Refusal(Code.COLUMNS, detail=f"{error}.") from None
+
+
+def require_approval(site: Site, dataset: str, study: bytes, account: Iterable[str]) -> str:
+    """Returns its id. `study` is all that the approval covers, and `account` the site's own words for it."""
     require(site.policy.studies != "none", Code.NO_STUDIES)
     study_id = sha256(pack(("study", dataset, study))).hex()
     if site.policy.studies == "any" or site.approvals.is_approved(study_id):
-        return
+        return study_id
     if not site.approvals.is_pending(study_id):
         heading = [f"A study, asked for by: {site.coordinator}", f"Dataset: {json.dumps(dataset)}"]
         site.approvals.request(study_id, "\n".join([*heading, *account]))

@@ -24,7 +24,10 @@ def allowed(has_budget=False, is_private=False, **keys):
 
 def test_what_each_policy_allows():
     always = {"TRAINING_TOTALS", "UNAPPROVED_FIT"}
-    training, statistics = {"UPDATE", "READINESS"}, {"SCORE_COUNTS", "STATISTICS", "NOISY_STATISTICS"}
+    training, statistics = (
+        {"UPDATE", "READINESS"},
+        {"SCORE_COUNTS", "STATISTICS", "NOISY_STATISTICS", "STUDY"},
+    )
     default = always | training | statistics | {"CUSTOM_SUMS", "SCORES", "PREPROCESSING"}
     assert allowed() == default
     assert allowed(is_private=True) == default - {"CUSTOM_SUMS"}
