@@ -7,6 +7,8 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
+from torch.nn.functional import cross_entropy
 
 import secagg_fl as fl
 from secagg_fl.local import make_members
@@ -52,20 +54,70 @@ async def test_the_readme_simulates_and_then_deploys(federation, names):
     assert Path("runs/mnist/report.html").exists()
 
 
-async def test_a_flower_user_keeps_their_own_loop(names):
-    result = await run("docs/how-to/from-flower.md", names)
+class FlowerClient:
+    """With the methods of Flower's NumPyClient, as its quickstart has them."""
+
+    def __init__(self, model, loader):
+        self.model, self.loader = model, loader
+
+    def set_parameters(self, arrays):
+        self.model.load_state_dict(dict(zip(self.model.state_dict(), map(torch.tensor, arrays), strict=True)))
+
+    def fit(self, parameters, config):
+        self.set_parameters(parameters)
+        optimizer = torch.optim.SGD(self.model.parameters(), config["lr"])
+        for x, y in self.loader:
+            optimizer.zero_grad()
+            (loss := cross_entropy(self.model(x), y)).backward()
+            optimizer.step()
+        return (
+            [t.numpy() for t in self.model.state_dict().values()],
+            len(self.loader.dataset),
+            {"loss": loss.item()},
+        )
+
+    def evaluate(self, parameters, config):
+        self.set_parameters(parameters)
+        x, y = self.loader.dataset.tensors
+        return cross_entropy(self.model(x), y).item(), len(y), {}
+
+
+def pairs(names, form=lambda dataset: dataset):
+    return [(form(names[f"train_{site}"]), form(names[f"test_{site}"])) for site in "abc"]
+
+
+async def test_a_flower_user_keeps_their_client(names):
+    result = await run("docs/how-to/from-flower.md", names | {"FlowerClient": FlowerClient})
     assert has_learned(result)
     assert "loss" in result.history[-1]["train"]
 
 
-async def test_a_trainer_brings_its_own_loss_and_dict_batches(names):
-    def dicts(dataset):
-        return [{"features": x, "label": y} for x, y in dataset]
+async def test_a_loss_travels_and_a_trainer_brings_its_own_loop(names):
+    names["sites"] = pairs(names, lambda dataset: [{"features": x, "label": y} for x, y in dataset])
+    result = await run("docs/how-to/own-loss.md", names)
+    assert has_learned(result) and result.history[-1]["test"]["accuracy"] > 0.8
+    assert min(names["robust"].history[-1]["test"][f"recall_{n}"] for n in range(3)) > 0.7
 
-    names["sites"] = [(dicts(names[f"train_{site}"]), dicts(names[f"test_{site}"])) for site in "abc"]
-    first, *_, last = (await run("docs/how-to/own-loss.md", names)).history
-    assert last["train"]["loss"] < 0.8 * first["train"]["loss"]
-    assert last["test"]["accuracy"] > 0.8
+
+@pytest.mark.slow
+async def test_a_lightning_module_in_both_ways(names):
+    pytest.importorskip("lightning")
+    names["sites"] = pairs(names)
+    result = await run("docs/how-to/from-lightning.md", names)
+    assert has_learned(result) and type(result.model) is names["Classifier"]
+    torch.testing.assert_close(result.model.state_dict(), names["own"].model.state_dict(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+async def test_mlflow_gets_the_metrics_and_the_model(names, monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path.as_posix()}/mlflow.db")
+    mlflow = pytest.importorskip("mlflow")
+    names["sites"] = pairs(names)
+    result = await run("docs/how-to/mlflow.md", names)
+    logged = mlflow.MlflowClient().get_metric_history(names["run"].info.run_id, "test_loss")
+    assert [point.value for point in logged] == [record["test"]["loss"] for record in result.history]
+    torch.testing.assert_close(names["model"].state_dict(), result.model.state_dict())
 
 
 async def test_a_strategy_and_its_half_for_the_sites(names, capsys):

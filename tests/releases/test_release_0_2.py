@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
+import secagg_fl as fl
 from tests.federation import make_members
 from tests.releases import jobs
 from tests.releases.history import python_with
@@ -82,3 +83,25 @@ async def test_a_stored_run_goes_on_as_if_it_had_never_stopped(tmp_path, name):
     near = {"atol": 1e-3 if name == "fedprox" else 2e-5, "rtol": 0}
     torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), **near)
     assert [r["workers"] for r in resumed.history] == [r["workers"] for r in unbroken.history]
+
+
+class Branching(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.dim() == 2 else x.flatten(1))
+
+
+@pytest.mark.slow
+async def test_its_workers_are_told_to_upgrade_for_what_they_cannot_run(tmp_path):
+    linear, example = torch.nn.Linear(5, 3), torch.ones(2, 5)
+    newer = [
+        (fl.ModelConfig(Branching(5, 3), example=example), {"dataset": "tensors"}),
+        (fl.ModelConfig(linear, loss=torch.nn.CrossEntropyLoss()), {"dataset": "tensors"}),
+        (fl.ModelConfig(linear, clip_norm=1), {"dataset": "tensors"}),
+        (fl.ModelConfig("linear"), {"dataset": "table", "where": "1 > 0"}),
+    ]
+    with python_with("0.2", members(tmp_path), jobs.__file__, "serve", tmp_path) as serving:
+        _, *addresses = serving.stdout.readline().rstrip("\n").split("\t")
+        async with fl.Coordinator(tmp_path / jobs.HUB, addresses) as coordinator:
+            for config, keys in newer:
+                with pytest.raises(fl.JobError, match="upgrade"):
+                    await coordinator.fit(config, rounds=1, rejoin_timeout=0, **keys)
