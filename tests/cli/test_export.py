@@ -91,7 +91,7 @@ async def test_no_file_is_left_where_onnxruntime_disagrees(federation, tmp_path)
 
 @pytest.mark.parametrize("as_onnx", [False, pytest.param(True, marks=pytest.mark.slow)])
 async def test_a_site_model_is_served_by_its_own_class(federation, tmp_path, as_onnx):
-    await federation.start(dict.fromkeys("abc", list(rows(9))), models={"m": linear})
+    await federation.start({name: list(rows(9)) for name in "abc"}, models={"m": linear})
     result = await federation.fit(fl.ModelConfig(linear(), site_model="m"), out=(run := tmp_path / "r"))
     (tmp_path / "net.py").write_text(NET)
     own = ["--model", f"{tmp_path / 'net.py'}:net"]
@@ -122,7 +122,8 @@ def test_a_job_file_names_its_example_its_loss_and_its_scorer(tmp_path):
     (tmp_path / "held.npz").touch()
     for name in ("made", "thing", "Kind", "plain"):
         (tmp_path / "job.toml").write_text(
-            'listen = "127.0.0.1:0"\ndataset = "d"\nrounds = 1\nholdout = "held.npz"\nholdout_scorer = "net.py:plain"\n'
+            'listen = "127.0.0.1:0"\ndataset = "d"\nrounds = 1\n'
+            'holdout = "held.npz"\nholdout_scorer = "net.py:plain"\n'
             f'[config]\nmodel = "net.py:net"\nexample = "net.py:batch"\nloss = "net.py:{name}"\n'
         )
         job = read_job(tmp_path / "job.toml")

@@ -195,6 +195,7 @@ def _recurrent(gates: int, overload: Any, *args: Any, **kwargs: Any) -> Any:
 
 _CHECKED: dict[str, Callable[..., Any]] = {
     "_weight_norm": _weight_norm,
+    "scaled_dot_product_attention": guarded.attention,
     **{name: _without_overflow for name in _NAMES if name == "arange" or "pad" in name},
     **{
         name: partial(_recurrent, gates)

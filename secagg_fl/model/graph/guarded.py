@@ -103,6 +103,15 @@ def to(tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     return Tensor.to(tensor, *args, **kwargs)
 
 
+def attention(
+    kernel: Callable[..., Any], /, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """The CPU's kernel takes the values' length from the keys."""
+    fits = key.shape[-2] == value.shape[-2] and all(0 not in t.shape[-3:] for t in (query, key, value))
+    require(fits, "the keys and values of an attention differ in length, or are empty")
+    return kernel(query, key, value, *args, **kwargs)
+
+
 def expect(holds: Any, /) -> None:
     if not holds:
         raise AssertionError("an assertion in the model's forward failed")

@@ -7,6 +7,7 @@ Left out on purpose: whatever reaches files, raw memory (as_strided, set_, resiz
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -120,6 +121,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "math.prod": guarded.product,
     "Tensor.numel": guarded.numel,
     "Tensor.to": guarded.to,
+    "functional.scaled_dot_product_attention": partial(
+        guarded.attention, torch.nn.functional.scaled_dot_product_attention
+    ),
     "expect.true": guarded.expect,
     "expect.tensor": guarded.expect_tensor,
     "expect.length": guarded.expect_length,

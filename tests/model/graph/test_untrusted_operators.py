@@ -110,10 +110,11 @@ FIRST = ["result", 1]
     [
         node("aten._weight_norm.default", FIRST, X, 2),
         node("aten.replication_pad2d.default", FIRST, ["tuple", 2**63 - 1, 2**63 - 1, 1, 1]),
+        node("aten.scaled_dot_product_attention.default", FIRST, X, FIRST, enable_gqa=True),
         node("aten.arange.start_step", 2**63 - 1, -1, -1),
         node("aten.lstm.input", FIRST, *[["tuple", FIRST, FIRST]] * 2, False, 1, 0.0, False, False, False),
     ],
 )
 def test_arguments_that_would_crash_a_kernel_raise(call):
     with pytest.raises((GraphError, RuntimeError)):
-        rebuild(graph(ONES, call))(torch.ones(0))
+        rebuild(graph(ONES, call))(torch.ones(0, 4, 4))
