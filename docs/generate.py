@@ -20,6 +20,7 @@ from pydantic import create_model
 from pydantic.fields import FieldInfo
 
 from secagg_fl.coordinator.settings import CoordinatorSettings, FitSettings
+from secagg_fl.coordinator.study.settings import KINDS, NOT_FOR_STUDIES, StudyFile
 from secagg_fl.data.options import Source
 from secagg_fl.model.config import ModelConfig
 from secagg_fl.model.layer_specs import LAYER_TYPES
@@ -53,6 +54,8 @@ def tables() -> dict[str, dict[str, FieldInfo]]:
         layers |= {f"{name}.{key}": field for key, field in layer.model_fields.items()}
     return {
         "job": CoordinatorSettings.model_fields | FitSettings.model_fields,
+        "study": {k: v for k, v in StudyFile.model_fields.items() if k not in NOT_FOR_STUDIES},
+        **{f"analyses.{kind}": keys.model_fields for kind, (keys, _) in KINDS.items()},
         "config": _fields_of_dataclass(ModelConfig),
         "config.privacy": Privacy.model_fields,
         "layers": layers,

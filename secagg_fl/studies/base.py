@@ -1,6 +1,7 @@
 """What an analysis is, what one of its steps may see at a site, and how it learns what the columns hold."""
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -38,6 +39,7 @@ class StudyView(TableView):
     def __init__(self, splits: Splits, all_rows: bool, min_rows: int, fewest: int, listed: Levels) -> None:
         super().__init__(splits, all_rows, min_rows)
         self.splits, self._fewest, self._listed = splits, fewest, listed
+        self.split_names = ("train", "test") if all_rows else ("train",)
         self._kept: tuple[Hashable, Any] = None, None
 
     def column(self, name: str) -> Column:
@@ -184,7 +186,26 @@ class LevelsStep(Step[list[tuple[int, str]] | None]):
         return ValuesQuery().decode(total)
 
 
-COMMON_STEPS = (ContentStep, LevelsStep)
+class FlowStep(Step[tuple[int, bool]]):
+    """The rows that `where` passes over, and whether some site left others out as it read them."""
+
+    topic = "flow"
+    what = "the number of rows that are not selected, and whether others were left out on reading"
+
+    @property
+    def size(self) -> int:
+        return 2
+
+    def at_site(self, view: StudyView) -> list[int]:
+        parts = (view.splits.left_out.get(split, {}) for split in view.split_names)
+        left_out = sum(map(Counter, parts), Counter[str]())
+        return [left_out.pop("not_selected", 0), union.blinded_flag(bool(left_out))]
+
+    def decode(self, total: Sequence[int]) -> tuple[int, bool]:
+        return total[0], union.any_flag(total[1])
+
+
+COMMON_STEPS = (FlowStep, ContentStep, LevelsStep)
 
 
 class Survey(NamedTuple):

@@ -9,7 +9,7 @@ from secagg_fl.runs.report.charts import Axis, axis, tick_step
 from secagg_fl.studies.base import Findings
 from secagg_fl.studies.km import KaplanMeier
 from secagg_fl.studies.study import AnyAnalysis
-from secagg_fl.studies.tables import figure, group_label, measure_of
+from secagg_fl.studies.tables import figure, measure_of
 
 _ROW, _MOST_CURVES = 20, 10
 
@@ -62,9 +62,14 @@ def _curves(analysis: KaplanMeier, found: Findings) -> dict[str, Any]:
         across, down = np.repeat(x.place(curve["time"]), 2), np.repeat(y.place([1, *curve[key]]), 2)[1:-1]
         return [f"{a:g},{d:g}" for a, d in zip(across, down, strict=True)]
 
-    lines = [
-        (group_label(analysis, name), stairs(c, "survival"), stairs(c, "low") + stairs(c, "high")[::-1])
-        for name, c in groups
-    ]
-    title = "Kaplan-Meier curves with 95% confidence intervals"
-    return {"title": title, "across": analysis.time, "x": x, "y": y, "bottom": y.start, "lines": lines}
+    lines = [(name, stairs(c, "survival"), stairs(c, "low") + stairs(c, "high")[::-1]) for name, c in groups]
+    title, by = "Kaplan-Meier curves with 95% confidence intervals", analysis.by or ""
+    return {
+        "title": title,
+        "by": by,
+        "across": analysis.time,
+        "x": x,
+        "y": y,
+        "bottom": y.start,
+        "lines": lines,
+    }

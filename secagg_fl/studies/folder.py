@@ -39,7 +39,7 @@ def write_study(out: Path, report: StudyReport) -> None:
 
 
 def _files(report: StudyReport) -> Iterator[tuple[str, str]]:
-    yield _csv(flow_of(report.findings))
+    yield _csv(flow_of(report.findings, report.not_selected))
     for analysis, found in report.done():
         yield from map(_csv, tables_of(analysis, found))
         if figure := figure_of(analysis, found):

@@ -24,6 +24,8 @@ class StudyReport(NamedTuple):
     selection: Selection
     dates: tuple[str, ...]
     findings: dict[str, Findings]
+    not_selected: int | None  # by `where`; None if it is small
+    warnings: list[str]
 
     def done(self) -> list[tuple[AnyAnalysis, Findings]]:
         each = ((analysis, self.findings[analysis.name]) for analysis in self.study.analyses)
@@ -33,7 +35,7 @@ class StudyReport(NamedTuple):
         return template("study.html").render(
             report=self,
             version=__version__,
-            flow=flow_of(self.findings),
+            flow=flow_of(self.findings, self.not_selected),
             parts={a.name: (tables_of(a, found), figure_of(a, found)) for a, found in self.done()},
             methods=" ".join(dict.fromkeys(self._methods())),
         )

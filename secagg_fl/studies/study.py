@@ -9,7 +9,7 @@ from secagg_fl.data.schema import Text
 from secagg_fl.protocol.parameters import MIN_SITES
 from secagg_fl.protocol.refusal import Code, Refusal
 from secagg_fl.settings import Name, Whole
-from secagg_fl.studies.base import MAX_LEVELS, Step
+from secagg_fl.studies.base import COMMON_STEPS, MAX_LEVELS, Step
 from secagg_fl.studies.cox import Cox
 from secagg_fl.studies.glm import Glm
 from secagg_fl.studies.km import KaplanMeier
@@ -50,9 +50,10 @@ class Study(Document):
         """In words that an ethics board can read. No line is cut short, and none can pass for another."""
         lines = [f"Sites in every sum: {', '.join(self.sites)}"]
         lines += ["Only the training rows are analysed."] * (self.split == "train")
+        lines += [f"Summed for every analysis: {step.what}" for step in COMMON_STEPS]
         for analysis in self.analyses:
             lines.append(f"Analysis {analysis.name}: {analysis.describe()}")
-            lines += [f"  summed over the sites: {step.what}" for step in analysis.steps]
+            lines += [f"  summed: {step.what}" for step in analysis.steps if step not in COMMON_STEPS]
         lines += [f"Categories of {c.column}, however rare: {', '.join(c.levels)}" for c in self.categories]
         for line in (printable(line, len(line)) for line in lines):
             yield from (f"{'    ' * bool(at)}{line[at : at + 2000]}" for at in range(0, len(line), 2000))

@@ -37,14 +37,14 @@ def tables_of(analysis: AnyAnalysis, found: Findings) -> list[Table]:
     return list(map(_with_legend, tables))
 
 
-def flow_of(findings: Mapping[str, Findings]) -> Table:
+def flow_of(findings: Mapping[str, Findings], not_selected: int | None) -> Table:
     """If few rows are left out of one analysis, the rows selected would show how many."""
     done = {name: found for name, found in findings.items() if "error" not in found}
     is_hidden = any(found["left_out"] is None for found in done.values())
-    rows = [["Analysis", "Rows selected", "Left out as incomplete", "Analysed"]]
+    rows = [["Analysis", "Not selected", "Selected", "Left out as incomplete", "Analysed"]]
     for name, found in done.items():
         before = (None, None) if is_hidden else (found["rows"] + found["left_out"], found["left_out"])
-        rows.append([name, *map(_count, (*before, found["rows"]))])
+        rows.append([name, *map(_count, (not_selected, *before, found["rows"]))])
     return _with_legend(Table("study.rows", rows))
 
 
@@ -106,7 +106,7 @@ def _survival(analysis: KaplanMeier, found: Findings) -> list[Table]:
     medians = [["Group", "n", "Events", "Median", "95% CI low", "95% CI high"]]
     at_risk = [["At risk at time", *(f"{time:g}" for time in found["at_risk_time"])]]
     for name, curve in found["groups"].items():
-        label = group_label(analysis, name)
+        label = "All" if name == "all" else f"{analysis.by} = {name}"
         times = ("not reached" if t is None else f"{t:g}" for t in (curve["median"], *curve["median_ci"]))
         medians.append([label, _count(curve["rows"]), _count(curve["events"]), *times])
         at_risk.append([label, *map(_count, curve["at_risk"])])
@@ -114,10 +114,6 @@ def _survival(analysis: KaplanMeier, found: Findings) -> list[Table]:
     if test := found["log_rank"]:
         note = f"Log-rank test: chi-squared {test['chi2']:.2f}, df {test['df']}, p {p_value(test['p'])}."
     return [Table(f"{analysis.name}.at-risk", at_risk), Table(analysis.name, medians, note)]
-
-
-def group_label(analysis: KaplanMeier, name: str) -> str:
-    return "All" if name == "all" else f"{analysis.by} = {name}"
 
 
 def _count(count: int | None) -> str:

@@ -37,7 +37,7 @@ class StudySteps:
                     "analysis": step.analysis.name,
                     "step": number,
                 },
-                words=f"For the {step.analysis.describe()}, this site offers to a secure sum: {step.what}.",
+                words=f"{step.analysis.describe()}: this site offers to a secure sum {step.what}",
                 sites=study.sites,
                 parameters=parameters,
             )

@@ -6,6 +6,7 @@ import tomllib
 import pytest
 
 from secagg_fl.coordinator.job_file import read_job
+from secagg_fl.coordinator.study.settings import StudyFile
 from secagg_fl.data.options import Source
 from secagg_fl.simulation.settings import SimulationSettings
 from secagg_fl.worker.settings import WorkerSettings
@@ -51,7 +52,9 @@ def check_job(values, folder, monkeypatch):
 @pytest.mark.parametrize("text", list(parts()))
 def test_a_toml_block_holds_only_valid_settings(text, tmp_path, monkeypatch):
     values = tomllib.loads(text)
-    if not text.startswith("# job.toml") and values.keys() <= WorkerSettings.model_fields.keys():
+    if "analyses" in values:
+        StudyFile.checked(values)
+    elif not text.startswith("# job.toml") and values.keys() <= WorkerSettings.model_fields.keys():
         check_worker(values)
     else:
         check_job(values, tmp_path, monkeypatch)

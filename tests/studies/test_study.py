@@ -65,7 +65,9 @@ async def test_one_approval_covers_a_study_and_nothing_else(federation, tmp_path
     with pytest.raises(fl.JobError, match="not approved yet"):
         await study(federation, analyses, **keys)
     assert audit(tmp_path, "a", "sum") == audit(tmp_path, "a", "release") == []
-    running = asyncio.create_task(study(federation, analyses, rejoin_timeout=30, **keys))
+    running = asyncio.create_task(
+        study(federation, analyses, rejoin_timeout=30, out=tmp_path / "out", **keys)
+    )
     await asyncio.sleep(0.3)
     request = approve_all(tmp_path, "abc")
     for words in ("Risk by age", "40", "logistic regression of ill on decades + arm", "every sum: a, b, c"):
@@ -75,11 +77,13 @@ async def test_one_approval_covers_a_study_and_nothing_else(federation, tmp_path
     assert {name: term["estimate"] for name, term in found["risk"]["terms"].items()} == approx(
         dict(fit.params)
     )
+    flow = pd.read_csv(tmp_path / "out/study.rows.csv").iloc[0].tolist()
+    assert flow == ["risk", (FRAME.age < 40).sum(), fit.nobs, 0, fit.nobs]
 
     releases = audit(tmp_path, "a", "release")
     assert len(releases) == len(audit(tmp_path, "a", "sum"))
-    assert "logistic regression of ill on decades + arm" in releases[3]["words"]
-    assert "log-likelihood" in releases[3]["words"] and len(releases[3]["parameters"]["coefficients"]) == 4
+    assert "logistic regression of ill on decades + arm" in releases[4]["words"]
+    assert "log-likelihood" in releases[4]["words"] and len(releases[4]["parameters"]["coefficients"]) == 4
     for changes in ({"where": "age >= 50"}, {"split": "train"}, {"categories": {"arm": ["a", "b"]}}):
         with pytest.raises(fl.JobError, match="not approved yet"):
             await study(federation, analyses, **keys | changes)
@@ -88,13 +92,13 @@ async def test_one_approval_covers_a_study_and_nothing_else(federation, tmp_path
 
 
 async def test_the_steps_are_capped_across_links_and_a_repeat_is_free(federation, tmp_path, monkeypatch):
-    await federation.start(sources(FRAME, tmp_path), policy={"studies": "any", "max_study_steps": 9})
+    await federation.start(sources(FRAME, tmp_path), policy={"studies": "any", "max_study_steps": 10})
     assert await study(federation) == await study(federation)
     at = GlmStep.at
     monkeypatch.setattr(GlmStep, "at", lambda analysis, design, point: at(analysis, design, point + 1e-12))
     with pytest.raises(fl.JobError, match=r"used up its \[policy\] max_study_steps"):
         await study(federation)
-    assert max(entry["step"] for entry in audit(tmp_path, "a", "release")) == 9
+    assert max(entry["step"] for entry in audit(tmp_path, "a", "release")) == 10
 
 
 async def test_a_site_enters_no_sum_of_other_sites_than_the_studys(federation, tmp_path, monkeypatch):
@@ -157,6 +161,12 @@ async def test_an_older_site_is_told_to_upgrade(federation, tmp_path, monkeypatc
     monkeypatch.setattr(RemoteSite, "supports", lambda site, kind: (site.name, kind) != ("b", TaskKind.STUDY))
     with pytest.raises(fl.JobError, match="b: its secagg-fl is too old for a study; upgrade it"):
         await study(federation)
+
+
+async def test_rows_without_a_sites_label_are_not_left_out_in_silence(federation, tmp_path, capsys):
+    await federation.start(sources(FRAME.assign(ill=FRAME.ill.where(FRAME.index > 0)), tmp_path), **ANY)
+    assert (await study(federation))["risk"]["rows"] == 599
+    assert "some site leaves rows out as it reads them" in capsys.readouterr().err
 
 
 async def test_strict_sites_take_part(federation, tmp_path):

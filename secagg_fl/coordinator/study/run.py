@@ -15,11 +15,13 @@ from secagg_fl.data.selection import Selection
 from secagg_fl.errors import JobError, SetupError
 from secagg_fl.runs.state import RunState
 from secagg_fl.settings import unknown
-from secagg_fl.studies.base import SMALL, AnalysisFailed, Findings, StudySites
+from secagg_fl.studies.base import SMALL, AnalysisFailed, Findings, FlowStep, StudySites
 from secagg_fl.studies.folder import prepare_folder, write_study
 from secagg_fl.studies.report import StudyReport
 from secagg_fl.studies.study import Study
 from secagg_fl.text import by_reason, printable
+
+_UNREAD = "some site leaves rows out as it reads them, such as those without its `label`. Its log names them"
 
 
 async def run_study(server: Server, settings: StudySettings) -> StudyReport:
@@ -34,20 +36,28 @@ async def run_study(server: Server, settings: StudySettings) -> StudyReport:
         await fixed.propose(study)
         has_test_rows = study.split == "train" and all(schema.has_test for schema in schemas.values())
         sites, findings = StudySites(partial(fixed.ask, study), study.listed, has_test_rows), {}
+        not_selected, has_unread = await sites.sum(FlowStep(analysis=study.analyses[0]))
+        progress.caveat(*[_UNREAD] * has_unread)
         for analysis in study.analyses:
             try:
                 findings[analysis.name] = found = await analysis.run(sites)
             except AnalysisFailed as error:
                 findings[analysis.name] = {"error": str(error)}
                 continue
-            found["left_out"] = None if 0 < found["left_out"] < SMALL else found["left_out"]
+            found["left_out"] = _unless_small(found["left_out"])
             for warning in found["warnings"]:
                 progress.warn(f"{analysis.name}: {warning}")
     dates = tuple(sorted({name for schema in schemas.values() for name in schema.dates}))
-    report = StudyReport(settings.dataset, study, selection, dates, findings)
+    report = StudyReport(
+        settings.dataset, study, selection, dates, findings, _unless_small(not_selected), progress.caveats
+    )
     if settings.out:
         write_study(Path(settings.out), report)
     return report
+
+
+def _unless_small(count: int) -> int | None:
+    return None if 0 < count < SMALL else count
 
 
 def require_success(findings: Mapping[str, Findings]) -> None:
