@@ -80,7 +80,7 @@ class StudyView(TableView):
 class Analysis(Document):
     """One table under [analyses], as the sites' operators approve it."""
 
-    steps: ClassVar[tuple[type["Step[Any]"], ...]]  # all that a coordinator may ask for it
+    steps: ClassVar[tuple[type["StudyStep[Any]"], ...]]  # all that a coordinator may ask for it
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$")]
 
     @property
@@ -97,7 +97,7 @@ class Analysis(Document):
         """The coordinator's part. Raises AnalysisFailed."""
 
 
-class Step(Query[_T]):
+class StudyStep(Query[_T]):
     """One sum of an analysis. Its site takes `analysis` and `all_rows` from the study that it approved."""
 
     what: ClassVar[str]  # that it releases, for the audit log
@@ -137,7 +137,7 @@ class Content(NamedTuple):
     is_binary: bool  # no number but 0 and 1
 
 
-class ContentStep(Step[tuple[int, dict[str, Content]]]):
+class ContentStep(StudyStep[tuple[int, dict[str, Content]]]):
     """The rows, and flags whose sums show neither which sites raised them nor how many did."""
 
     topic = "content"
@@ -162,7 +162,7 @@ class ContentStep(Step[tuple[int, dict[str, Content]]]):
         return total[0], {v.column: Content(text, numbers, not other) for v, (text, numbers, other) in each}
 
 
-class LevelsStep(Step[list[tuple[int, str]] | None]):
+class LevelsStep(StudyStep[list[tuple[int, str]] | None]):
     """The categories that are common at some site, by the place of their variable."""
 
     topic = "levels"
@@ -186,7 +186,7 @@ class LevelsStep(Step[list[tuple[int, str]] | None]):
         return ValuesQuery().decode(total)
 
 
-class FlowStep(Step[tuple[int, bool]]):
+class FlowStep(StudyStep[tuple[int, bool]]):
     """The rows that `where` passes over, and whether some site left others out as it read them."""
 
     topic = "flow"
@@ -227,11 +227,11 @@ class Survey(NamedTuple):
 class StudySites(NamedTuple):
     """The sites of a study, as an analysis asks them."""
 
-    ask: Callable[[Step[Any]], Awaitable[Sequence[int]]]
+    ask: Callable[[StudyStep[Any]], Awaitable[Sequence[int]]]
     categories: Mapping[str, tuple[str, ...]]  # that the study lists, by column
     has_test_rows: bool  # that the study keeps apart
 
-    async def sum(self, step: Step[_T]) -> _T:
+    async def sum(self, step: StudyStep[_T]) -> _T:
         return step.decode(await self.ask(step))
 
     async def survey(self, analysis: Analysis) -> Survey:

@@ -14,7 +14,7 @@ from secagg_fl.data.tables.columns import Array
 from secagg_fl.queries import union
 from secagg_fl.queries.base import batches
 from secagg_fl.queries.summary import MOMENTS_WIDTH, decode_moments, limbs_of
-from secagg_fl.studies.base import Analysis, AnalysisFailed, Levels, Step, StudySites, StudyView, Survey
+from secagg_fl.studies.base import Analysis, AnalysisFailed, Levels, StudySites, StudyStep, StudyView, Survey
 from secagg_fl.studies.formula import MAX_TERMS, Terms, Variable
 from secagg_fl.text import listed
 
@@ -122,7 +122,7 @@ class Design(NamedTuple):
         ]
 
 
-class DesignStep(Step[Design]):
+class DesignStep(StudyStep[Design]):
     """What it takes to centre and scale the design."""
 
     topic = "design"

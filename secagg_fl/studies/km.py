@@ -19,8 +19,8 @@ from secagg_fl.studies.base import (
     Analysis,
     AnalysisFailed,
     Findings,
-    Step,
     StudySites,
+    StudyStep,
     StudyView,
     groups_of,
     large_groups,
@@ -31,7 +31,7 @@ from secagg_fl.studies.suppression import suppressed
 _TICKS = 6  # times at which the numbers at risk are given
 
 
-class TimesStep(Step[tuple[Array, bool, bool]]):
+class TimesStep(StudyStep[tuple[Array, bool, bool]]):
     """The counts by group, event and time; and whether some time is beyond them, or below 0."""
 
     topic = "times"

@@ -14,7 +14,7 @@ from secagg_fl.data.names import ticked
 from secagg_fl.data.schema import Finite
 from secagg_fl.data.tables.columns import Array
 from secagg_fl.queries import union
-from secagg_fl.studies.base import AnalysisFailed, Levels, Step, StudyView
+from secagg_fl.studies.base import AnalysisFailed, Levels, StudyStep, StudyView
 from secagg_fl.studies.design import Complete, Design, complete_rows, design_columns
 from secagg_fl.studies.formula import MAX_TERMS
 from secagg_fl.text import listed
@@ -35,7 +35,7 @@ class Derivatives(NamedTuple):
     constant: float = 0.0  # the value of the saturated model
 
 
-class AtCoefficients(Step[_T]):
+class AtCoefficients(StudyStep[_T]):
     """A step at coefficients of the standardised design. `mean` and `sd` go on with the outcomes'."""
 
     levels: Annotated[Levels, Field(max_length=MAX_TERMS)] = Field(default_factory=dict)

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 from secagg_fl.data.schema import Finite, Text
 from secagg_fl.queries.base import MAX_FIELDS
 from secagg_fl.settings import Whole
-from secagg_fl.studies.base import MAX_LEVELS, Analysis, Step, StudySites, StudyView, groups_of
+from secagg_fl.studies.base import MAX_LEVELS, Analysis, StudySites, StudyStep, StudyView, groups_of
 
 _CUTS = 8
 MAX_MARKS = 6 * (_CUTS - 1)  # each quartile lies between two values
@@ -28,7 +28,7 @@ class Sample(NamedTuple):
     sd: float
 
 
-class RanksStep(Step[list[list[int]]]):
+class RanksStep(StudyStep[list[list[int]]]):
     """For each cell, the values at or below each of its marks."""
 
     topic = "ranks"

@@ -9,7 +9,7 @@ from secagg_fl.data.schema import Text
 from secagg_fl.protocol.parameters import MIN_SITES
 from secagg_fl.protocol.refusal import Code, Refusal
 from secagg_fl.settings import Name, Whole
-from secagg_fl.studies.base import COMMON_STEPS, MAX_LEVELS, Step
+from secagg_fl.studies.base import COMMON_STEPS, MAX_LEVELS, StudyStep
 from secagg_fl.studies.cox import Cox
 from secagg_fl.studies.glm import Glm
 from secagg_fl.studies.km import KaplanMeier
@@ -68,11 +68,11 @@ class StudyTask(Document):
     parameters: dict[str, Any] = Field(default_factory=dict)
 
     @classmethod
-    def of(cls, study: Study, step: Step[Any]) -> "StudyTask":
+    def of(cls, study: Study, step: StudyStep[Any]) -> "StudyTask":
         place = study.analyses.index(step.analysis)
         return cls(study=study, analysis=place, topic=step.topic, parameters=step.to_plain())
 
-    def step(self) -> Step[Any] | None:
+    def step(self) -> StudyStep[Any] | None:
         """At a site. Only the parameters are the coordinator's to choose."""
         if not self.topic:
             return None

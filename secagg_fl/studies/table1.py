@@ -23,8 +23,8 @@ from secagg_fl.studies.base import (
     AnalysisFailed,
     Findings,
     Levels,
-    Step,
     StudySites,
+    StudyStep,
     StudyView,
     groups_of,
     large_groups,
@@ -35,7 +35,7 @@ from secagg_fl.studies.quartiles import MAX_MARKS, RanksStep, Sample, quartiles
 from secagg_fl.studies.suppression import is_small, suppressed
 
 
-class SummaryStep(Step[dict[str, list[list[int]]]]):
+class SummaryStep(StudyStep[dict[str, list[list[int]]]]):
     """For each column and group: the rows that are missing, and then each level's count or the moments."""
 
     topic = "summary"

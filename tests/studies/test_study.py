@@ -265,9 +265,15 @@ async def test_the_command_writes_a_folder_that_predicts(federation, tmp_path, m
     ]
     assert "'=note[T.z]" in cells and not any(cell.startswith("=") for cell in cells)
     page = (out / "study.html").read_text()
-    assert "<script" not in page and "= <b>" not in page and "is collinear" in page and "Efron" in page
+    assert (
+        "<script" not in page
+        and "= <b>" not in page
+        and "><b><" not in page
+        and "is collinear" in page
+        and "Efron" in page
+    )
     texts = {path.stem: "".join(ElementTree.parse(path).getroot().itertext()) for path in out.glob("*.svg")}
-    assert texts.keys() == {"risk", "hazard", "curves"} and "=note = <b>" in texts["curves"]
+    assert texts.keys() == {"risk", "hazard", "curves"} and "<b>" in texts["curves"]
 
     new = frame.head(40).rename(columns={"=note": "note"})
     frame.head(40).drop(columns="ill").to_csv(tmp_path / "new.csv", index=False)

@@ -12,7 +12,7 @@ from secagg_fl.coordinator.federation.sites import Exclusion, Failures, RemoteSi
 from secagg_fl.errors import JobError
 from secagg_fl.protocol.refusal import Code
 from secagg_fl.protocol.thresholds import QUERY_PREFIX
-from secagg_fl.studies.base import AnalysisFailed, Step
+from secagg_fl.studies.base import AnalysisFailed, StudyStep
 from secagg_fl.studies.study import Study, StudyTask
 from secagg_fl.tasks.query import read
 from secagg_fl.tasks.request import Request, TaskKind
@@ -62,7 +62,7 @@ class FixedSites:
             await self._wait_for(study.sites, deadline - self._clock())
             pause = min(1.5 * pause, _LONGEST_PAUSE)
 
-    async def ask(self, study: Study, step: Step[Any]) -> list[int]:
+    async def ask(self, study: Study, step: StudyStep[Any]) -> list[int]:
         spec = self._spec(StudyTask.of(study, step), [QUERY_PREFIX + field for field in step.fields])
         for _ in range(_ATTEMPTS):
             await self._wait_for(study.sites, self._federation.settings.rejoin_timeout)
