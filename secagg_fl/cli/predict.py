@@ -19,7 +19,7 @@ from secagg_fl.data.names import column_name
 from secagg_fl.errors import SetupError
 from secagg_fl.files import explaining_os_errors, replacing
 from secagg_fl.model.batch import LABEL_KEYS, Binding, InputTypes, Parameters
-from secagg_fl.model.losses import scores_in
+from secagg_fl.model.outputs import scores_in
 from secagg_fl.references import result_of
 from secagg_fl.runs.portable import Portable, read_portable
 from secagg_fl.text import listed

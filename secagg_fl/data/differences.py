@@ -65,7 +65,7 @@ def on_other_scales(a: Moments, b: Moments, lacks_classes: bool = False) -> bool
     # Another unit multiplies the mean and the spread alike, so it keeps their ratio.
     variation = [m.std / abs(m.mean) if m.mean else math.inf for m in (a, b)]
     shapes = _ratio(*variation)
-    error = math.sqrt(variation[0] ** 2 / a.n + variation[1] ** 2 / b.n)  # of the logarithm of `means`
+    error = math.hypot(variation[0] / a.n**0.5, variation[1] / b.n**0.5)  # of the logarithm of `means`
     if lacks_classes:
         return apart >= 3.5 and means >= 10 and spreads >= 8
     is_shifted = apart >= 6 and means >= 1.5  # kelvin, or a year of birth for an age

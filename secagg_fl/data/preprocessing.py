@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -250,9 +251,7 @@ def table_inputs(rows: Rows, preprocessing: Preprocessing, note: Note) -> torch.
         if feature.categories is None:
             inputs[:, start] = _scaled(_numbers(rows, feature.name, preprocessing, note), feature)
             if preprocessing.private and feature.scale and feature.scale[0]:  # no sum compares such sites
-                own = Moments.of(column.numbers[~np.isnan(column.numbers)])
-                if on_other_scales(own, given := Moments(own.n, *feature.scale)):
-                    note(f"{rows.path}: {ticked(feature.name)} has {own}, but {given} in the job's `scales`")
+                _note_other_scale(rows, feature.name, feature.scale, note)
             if (far := is_clipped(column.numbers, feature)).any():
                 note(f"{rows.places(far)}: {ticked(feature.name)} is so far from its mean that it is clipped")
         else:
@@ -266,6 +265,14 @@ def table_inputs(rows: Rows, preprocessing: Preprocessing, note: Note) -> torch.
     for place, name in enumerate(preprocessing.indicators, start):
         inputs[:, place] = np.isnan(rows.columns[name].numbers)
     return torch.from_numpy(inputs)
+
+
+def _note_other_scale(rows: Rows, name: str, scale: tuple[float, float], note: Note) -> None:
+    numbers = rows.columns[name].numbers
+    with suppress(ArithmeticError, ValueError):  # under a budget, failing would be an answer without noise
+        own = Moments.of(numbers[~np.isnan(numbers)])
+        if on_other_scales(own, given := Moments(own.n, *scale)):
+            note(f"{rows.path}: {ticked(name)} has {own}, but {given} in the job's `scales`")
 
 
 def require_room(rows: int, preprocessing: Preprocessing) -> None:

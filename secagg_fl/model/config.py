@@ -14,6 +14,7 @@ from torch import nn
 
 from secagg_fl.errors import SetupError
 from secagg_fl.model import builtin
+from secagg_fl.model.conflicts import STATEFUL_KEYS, conflicts
 from secagg_fl.model.losses import IGNORED_LABEL, LOSSES, OWN, Loss, Output
 from secagg_fl.model.lr_schedule import LrSchedule
 from secagg_fl.model.own_loss import OwnLoss
@@ -32,8 +33,6 @@ from secagg_fl.settings import (
 
 MAX_NESTING = 32
 _CPU = torch.device("cpu")
-_SWITCHES = ("sigmoid", "include_background", "squared_pred", "jaccard", "batch")
-STATEFUL_KEYS = ("keep_local", "keep_optimizer", "scaffold")  # in this order, they are part of approval ids
 # The built-in loop applies these, and a trainer must do so itself.
 RARE_LOOP_KEYS = (
     *("loss_args", "augment", "proximal_mu", "clip_norm", "accumulate", "precision", "optimizer_groups"),
@@ -50,7 +49,6 @@ OPTIMIZERS: dict[str, Any] = {
         *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
     )
 }
-UNUSUAL_OPTIMIZERS = ("LBFGS", "SparseAdam")  # one evaluates the loss again, and one takes no dense gradient
 
 
 def _plain(value: object, depth: int = 0) -> Any:
@@ -198,74 +196,10 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         vars(self).update(_Checked.checked(vars(self)))
-        self._check_loss()
-        self._check_steps()
-        if self.site_model_args and self.site_model is None:
-            raise SetupError("`site_model_args` is set but `site_model` is not. Set both, or neither.")
-        privacy = privacy_of(self)
-        for key in STATEFUL_KEYS if privacy and privacy.is_in_the_sum else ():
-            if getattr(self, key):
-                raise SetupError(
-                    f'`{key}` cannot be used with `noise_among` or unit = "site", since a site may then keep '
-                    f"nothing. Remove `{key}`."
-                )
-        if privacy and privacy.sums_gradients:
-            for key, most in {"epochs": 1, "max_batches": 1, "proximal_mu": 0}.items():
-                if getattr(self, key) > most:
-                    raise SetupError(
-                        f"`{key}` cannot be used with `noise_among`, where a round is one step of the "
-                        f"coordinator's optimiser. Remove `{key}`, and raise `rounds`."
-                    )
-        is_dp_sgd = privacy and privacy.unit != "site"
-        for key in ("scaffold", "keep_optimizer", *["privacy"] * bool(is_dp_sgd)):
-            if getattr(self, key) and (self.trainer or self.optimizer in UNUSUAL_OPTIMIZERS):
-                other = "a `trainer`" if self.trainer else self.optimizer
-                raise SetupError(f"`{key}` cannot be used with {other}. Remove one of them.")
-
-    def _check_loss(self) -> None:
-        name, loss = self.loss_name, LOSSES[self.loss_name]
         if type(ignored := getattr(self.loss, "ignore_index", None)) is int and ignored != IGNORED_LABEL:
-            self.loss_args = {"ignore_index": ignored} | self.loss_args  # for the metrics
-        for key in self.loss_args.keys() - loss.arguments:
-            takes = f"it takes {' and '.join(loss.arguments)}" if loss.arguments else "it takes none"
-            what = "your own loss" if name == OWN else name
-            raise SetupError(f"`loss_args` has {key!r:.80}, which is no argument of {what}; {takes}.")
-        for key, value in self.loss_args.items():
-            if key in _SWITCHES and type(value) is not bool:
-                raise SetupError(f"`loss_args.{key}` should be true or false, not {value!r:.80}.")
-            if key == "ignore_index" and (type(value) is not int or self.loss_args.get("sigmoid")):
-                raise SetupError("`loss_args.ignore_index` takes one class's number, and no `sigmoid`.")
-        if self.class_axis and (self.output or loss.output) == "value":
-            raise SetupError(f"`class_axis` has no meaning with {name}, which has no classes. Remove it.")
-        if not loss.takes_output and self.output not in (
-            None,
-            loss.output,
-            "next_token" * (loss.output == "classes"),
-        ):
-            raise SetupError(f"`output` is {self.output!r}, but {name} takes {loss.output!r}. Remove it.")
-
-    def _check_steps(self) -> None:
-        if self.accumulate > 1 and not self.batch_size:
-            raise SetupError(
-                "`accumulate` has no meaning with `batch_size` = 0, all rows at once. Remove one."
-            )
-        privacy = privacy_of(self)
-        dp_sgd = "`privacy`" if privacy and privacy.unit != "site" else ""
-        lbfgs = "LBFGS" * (self.optimizer == "LBFGS")
-        conflicts = {
-            "`lr_schedule`": self.lr_schedule and "`lr_decay`" * (self.lr_decay != 1),
-            "`optimizer_groups`": self.optimizer_groups and lbfgs,
-            "`clip_norm`": self.clip_norm
-            and (lbfgs or "`noise_among`" * bool(privacy and privacy.sums_gradients)),
-            "`accumulate`": self.accumulate > 1
-            and dp_sgd
-            and f"{dp_sgd}, which fits any `batch_size` in memory",
-            'precision = "fp16"': self.precision == "fp16" and dp_sgd and f'{dp_sgd}, which takes "bf16"',
-            "`loss_args.batch`": self.loss_args.get("batch") and dp_sgd,
-        }
-        for key, other in conflicts.items():
-            if other:
-                raise SetupError(f"{key} cannot be used with {other}. Remove one of them.")
+            self.loss_args = {"ignore_index": ignored} | self.loss_args  # so that the metrics skip it too
+        if conflict := next(conflicts(self, privacy_of(self)), None):
+            raise SetupError(conflict)
 
     @property
     def loss_name(self) -> str:

@@ -14,7 +14,8 @@ from secagg_fl.model.batch import Batch, Binding, InputTypes, ModelDataMismatch,
 from secagg_fl.model.config import ModelConfig, loss_of
 from secagg_fl.model.graph import Arguments
 from secagg_fl.model.graph.exporting.exporter import undisturbed
-from secagg_fl.model.losses import LOSSES, Output, loss_in, scores_in
+from secagg_fl.model.losses import LOSSES, Output
+from secagg_fl.model.outputs import loss_in, scores_in
 from secagg_fl.model.own_loss import takes_classes
 from secagg_fl.model.state import duplicate
 from secagg_fl.references import describe_error

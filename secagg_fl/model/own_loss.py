@@ -44,7 +44,6 @@ class OwnLoss:
     def __init__(self, loss: Callable[..., Any], device: torch.device) -> None:
         self._module, self._device = as_module(loss).to(device), device
         self._has_tensors = bool(copied_state(self._module))
-        self._reshapes: dict[tuple[int, torch.dtype], bool] = {}
 
     def __call__(self, output: Any, target: Tensor) -> Tensor:
         output = with_attributes(map_tensors(output))
@@ -55,9 +54,8 @@ class OwnLoss:
         """Labels are [rows] or [rows, 1] by chance. They get the shape that the loss does not broadcast."""
         if not isinstance(output, Tensor) or {output.shape[1:], target.shape[1:]} != {(), (1,)}:
             return target
-        if (key := (output.ndim, target.dtype)) not in self._reshapes:
-            self._reshapes[key] = not self._tells_rows_apart(output, target)
-        return target.reshape(output.shape) if self._reshapes[key] else target
+        # It is tried anew each time, since a kept answer could carry something from one example to the next.
+        return target if self._tells_rows_apart(output, target) else target.reshape(output.shape)
 
     def _tells_rows_apart(self, output: Tensor, target: Tensor) -> bool:
         scores = torch.linspace(0.1, 0.9, _ROWS, dtype=output.dtype).view(-1, *output.shape[1:])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from secagg_fl.model.batch import BY_POSITION, Binding
-from secagg_fl.model.losses import scores_in
+from secagg_fl.model.outputs import scores_in
 from secagg_fl.model.state import copied_state, run_on
 
 _PROBE_ROWS = 3

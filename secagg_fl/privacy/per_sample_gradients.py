@@ -17,7 +17,8 @@ from torch.func import grad, vmap
 
 from secagg_fl.model.batch import BY_POSITION, Binding
 from secagg_fl.model.graph import graph_of, read_only_tensors
-from secagg_fl.model.losses import IGNORED_LABEL, Loss, scores_in
+from secagg_fl.model.losses import IGNORED_LABEL, Loss
+from secagg_fl.model.outputs import scores_in
 from secagg_fl.model.state import run_on, trainable
 from secagg_fl.privacy.inspection import Inspection
 from secagg_fl.training.batches import in_precision

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -82,13 +81,10 @@ def _arguments(portable: Portable, example: object) -> tuple[Arguments, list[tup
 class _Flat(nn.Module):
     def __init__(self, model: nn.Module, arguments: Arguments) -> None:
         super().__init__()
-        self.model = model
-        self._arguments: Callable[[Iterator[Tensor]], Arguments] = lambda tensors: arguments.map(
-            lambda _: next(tensors)
-        )
+        self.model, self._with_tensors = model, arguments.with_tensors
 
     def named(self, *tensors: Tensor) -> dict[str, Tensor]:
-        output = map_tensors(self._arguments(iter(tensors)).pass_to(self.model))
+        output = map_tensors(self._with_tensors(tensors).pass_to(self.model))
         place = () if isinstance(output, dict) else ("output",)
         return {"_".join(map(str, where)): tensor for where, tensor in tensors_in(output, place)}
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from secagg_fl.model.config import OPTIMIZERS, UNUSUAL_OPTIMIZERS
+from secagg_fl.model.config import OPTIMIZERS
+from secagg_fl.model.conflicts import UNUSUAL_OPTIMIZERS
 from secagg_fl.model.state import prefixed, under
 from secagg_fl.strategies.aggregate import Aggregate
 from secagg_fl.strategies.base import State, Strategy, Weights

@@ -8,7 +8,8 @@ from secagg_fl.privacy.release import Release
 from secagg_fl.protocol.refusal import Code, Refusal
 from secagg_fl.tasks.base import Answer, TaskContext, TaskHandler
 from secagg_fl.tasks.request import Request
-from secagg_fl.training.batches import BatchOrder, BatchRunner, BatchTotals
+from secagg_fl.training.batches import BatchRunner, BatchTotals
+from secagg_fl.training.order import BatchOrder
 
 AFFORDABLE_ROUNDS = "affordable rounds"
 _MAX_ROWS = 256

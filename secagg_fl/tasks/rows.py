@@ -21,7 +21,7 @@ from secagg_fl.runs.site_folder import DataRecord
 from secagg_fl.tasks.base import Answer, TaskContext, TaskHandler
 from secagg_fl.tasks.request import Request
 from secagg_fl.text import listed
-from secagg_fl.training.batches import BatchOrder
+from secagg_fl.training.order import BatchOrder
 
 FLAGS = "flags"  # in a round's metrics, until the coordinator has put them into words
 _FLAG = f"{QUERY_PREFIX}rows/"

@@ -37,8 +37,9 @@ from secagg_fl.tasks.readiness import check_private_training
 from secagg_fl.tasks.request import Request
 from secagg_fl.tasks.trainer import Trainer
 from secagg_fl.training import loop
-from secagg_fl.training.batches import BatchOrder, BatchRunner, BatchTotals
+from secagg_fl.training.batches import BatchRunner, BatchTotals
 from secagg_fl.training.changes import change_of, changes_between
+from secagg_fl.training.order import BatchOrder
 from secagg_fl.training.task import Task, derive_seed
 
 WEIGHT = "weight"

@@ -10,7 +10,8 @@ from torch import nn
 
 from secagg_fl.model.config import OPTIMIZERS, ModelConfig
 from secagg_fl.model.state import matching, trainable
-from secagg_fl.training.batches import BatchOrder, BatchResult, BatchRunner, BatchTotals
+from secagg_fl.training.batches import BatchResult, BatchRunner, BatchTotals
+from secagg_fl.training.order import BatchOrder
 
 _ALWAYS_ON_THE_CPU = ("step", "mu_product")  # in an optimiser's state
 _SPARSE = "sparse "  # before the key of such a tensor, which is stored dense

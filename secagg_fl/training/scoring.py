@@ -8,11 +8,13 @@ from torch.nn import functional
 
 from secagg_fl.data.datasets import Dataset
 from secagg_fl.model.losses import IGNORED_LABEL
-from secagg_fl.training.batches import BatchResult, BatchRunner, BatchTotals, in_order
+from secagg_fl.training.batches import BatchResult, BatchRunner, BatchTotals
 from secagg_fl.training.metrics import Counts
+from secagg_fl.training.order import in_order
 from secagg_fl.training.task import Task
 
 LOG_PERPLEXITY = "log perplexity"
+_MOST_SURPRISE = 1e9
 
 
 class Scored(NamedTuple):
@@ -38,7 +40,7 @@ def score(model: nn.Module, dataset: Dataset, task: Task) -> Scored:
         runner.findings.add(result := runner.run(rows))
         if runner.loss.output is None:
             continue
-        counts.add(result.output, result.target, runner.loss)
+        counts.add(result.output, result.target, runner.loss, result.stored)
         if (hits := runner.loss.hits(result.output, result.target)) is not None:
             add("accuracy", int(hits.sum()), hits.numel())
             is_dice = named.is_by_row and named.has_sigmoid
@@ -53,5 +55,6 @@ def _surprise(batch: BatchResult) -> tuple[float, int]:
     if batch.target.is_floating_point():
         return 0, 0
     labels = batch.target.to(batch.output.device)
-    total = functional.cross_entropy(batch.output.float(), labels, reduction="none").cpu().double().sum()
+    each = functional.cross_entropy(batch.output.float(), labels, reduction="none").cpu().double()
+    total = each.nan_to_num(_MOST_SURPRISE).clamp(max=_MOST_SURPRISE).sum()  # or its name would go missing
     return float(total), int((labels != IGNORED_LABEL).sum())

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from secagg_fl.model import graph, state
-from secagg_fl.model.config import STATEFUL_KEYS, ModelConfig
+from secagg_fl.model.config import ModelConfig
+from secagg_fl.model.conflicts import STATEFUL_KEYS
 from secagg_fl.model.global_model import ModelSpec, read_blobs
 from secagg_fl.model.graph.edits import HOOKS
 from secagg_fl.model.losses import OWN

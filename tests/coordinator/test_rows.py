@@ -18,7 +18,7 @@ from secagg_fl.coordinator.settings import CoordinatorSettings, FitSettings
 from secagg_fl.data.datasets import Splits
 from secagg_fl.local import make_members
 from secagg_fl.tasks.rows import unreached
-from secagg_fl.training.batches import BatchOrder
+from secagg_fl.training.order import BatchOrder
 from tests.data.samples import config, images, patients, saved, three_tables
 from tests.federation import HUB, linear, rows
 

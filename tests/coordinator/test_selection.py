@@ -231,6 +231,15 @@ async def test_under_a_budget_no_selection_is_declined_and_the_other_rows_count_
         assert result.model.bias[1].item() == pytest.approx(step, abs=1e-3)
 
 
+@pytest.mark.parametrize("scale", [[1e-200, 1], [1e300, 1e-300], [5e-324, 1e308]])
+async def test_under_a_budget_no_scale_makes_a_site_fail_for_its_rows(federation, scale):
+    await start(federation, budget={"epsilon": 100, "delta": 1e-5})
+    keys = {"features": ["age"], "label": "status", "classes": ["alive", "dead"], "scales": {"age": scale}}
+    for where in ("age > 500", "age > 50"):
+        result = await federation.fit(config(privacy={"noise_multiplier": 1.0}), where=where, **keys)
+        assert len(result.history[0]["workers"]) == 3
+
+
 async def test_another_selection_is_another_job(federation, tmp_path):
     await start(federation)
     await federation.fit(config(), out=tmp_path / "r", **SELECTION)

@@ -16,7 +16,15 @@ import torch
 with atheris.instrument_imports(include=["secagg_fl.model.graph"]):
     import secagg_fl.model.graph  # noqa: F401
 
-from tests.model.graph.mutation import HUGE, SMALL, exercise, mutant, operator_call, seeds
+from tests.model.graph.mutation import (
+    HUGE,
+    SMALL,
+    exercise,
+    mutant,
+    operator_call,
+    reads_unwritten_memory,
+    seeds,
+)
 
 MEMORY_CAP = 4 * 2**30
 
@@ -32,7 +40,8 @@ def one_input(data):
     if below(16) == 15:
         start = below(len(graph))
         graph = graph[:start] + choices.ConsumeBytes(below(8)) + graph[start + below(8) :]
-    exercise(graph, inputs)
+    if exercise(graph, inputs) and kind == 2:
+        assert not reads_unwritten_memory(graph, inputs)
 
 
 if __name__ == "__main__":

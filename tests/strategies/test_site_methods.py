@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import secagg_fl as fl
 from secagg_fl.training.augmentation import augment
-from secagg_fl.training.batches import BatchOrder
+from secagg_fl.training.order import BatchOrder
 from tests.federation import linear
 from tests.strategies import plain
 from tests.strategies.plain import DATA, LR, STEPS, assert_close, config, fedavg, mean, mlp, trained, vector

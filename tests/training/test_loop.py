@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 import secagg_fl as fl
 from secagg_fl.model.batch import ModelDataMismatch
 from secagg_fl.training import batches, loop
+from secagg_fl.training.order import BatchOrder, in_order
 from secagg_fl.training.scoring import score
 from secagg_fl.training.task import Cancelled, Task
 from tests.federation import linear, rows
@@ -23,7 +24,7 @@ def task_for(model, cancelled=lambda: False, **settings):
 
 def train(model, dataset, **settings):
     task = task_for(model, **settings)
-    order = batches.BatchOrder(len(dataset), task.config, 7, 1)
+    order = BatchOrder(len(dataset), task.config, 7, 1)
     return loop.train(
         loop.PlainGradients(batches.BatchRunner(model, dataset, task), order),
         loop.new_optimizer(model, task.config),
@@ -32,7 +33,7 @@ def train(model, dataset, **settings):
 
 def round_of(count, number=1, model=None, **settings):
     config = fl.ModelConfig(model or linear(), **settings)
-    return [batch.tolist() for batch in batches.BatchOrder(count, config, 7, number)]
+    return [batch.tolist() for batch in BatchOrder(count, config, 7, number)]
 
 
 def test_each_epoch_uses_every_row_once_in_a_new_order():
@@ -55,7 +56,7 @@ def test_a_lone_last_row_joins_the_batch_before_only_under_batch_norm():
 
 def test_the_loss_is_the_example_weighted_mean_taken_before_each_step():
     model, plain, dataset = linear(), linear(), rows(10)
-    order = batches.in_order(10, 8)
+    order = in_order(10, 8)
     loss, seen = train(model, dataset, optimizer_args={"lr": 0.5}, batch_size=8, shuffle=False)
 
     expected = 0

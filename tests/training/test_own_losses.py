@@ -1,7 +1,9 @@
 """Dict batches, exported models, and losses that the model or the user brings, against plain PyTorch."""
 
 import copy
+import logging
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,9 @@ from torch.utils.data import StackDataset, TensorDataset
 
 import secagg_fl as fl
 from secagg_fl.model.batch import Binding, ModelDataMismatch
+from secagg_fl.model.own_loss import OwnLoss
+from secagg_fl.tasks.metrics import metric_fields
+from secagg_fl.training.scoring import score
 from tests.federation import linear, rows
 from tests.model.graph.exported_zoo import Attention, tokens
 from tests.strategies.plain import vector
@@ -284,3 +289,29 @@ def test_a_parameter_called_batch_gets_the_dict_and_other_keys_are_named():
         Binding.of(taking(lambda s, batch: 0), batch, None, False)
     with pytest.raises(ModelDataMismatch, match="the keys scan, age, mask"):
         Binding.of(taking(lambda s, data: 0), batch, "mask", False)
+
+
+def test_the_names_that_a_site_offers_do_not_follow_the_output():
+    def names(output, labels, **keys):
+        model = taking(lambda _self, _x: output)
+        task = fl.Task(1, fl.ModelConfig(model, **keys), "a", torch.device("cpu"), 0, Path(), lambda: False)
+        metrics, counts, _ = score(model, TensorDataset(labels.float(), labels), task)
+        return [*metric_fields("", metrics, logging.getLogger()), *counts.slots()]
+
+    (odd := torch.zeros(4, 3, 5))[0, 2, 0] = torch.inf
+    words, masks = torch.zeros(4, 5, dtype=torch.long), torch.zeros(4, 6, 6)
+    assert names(odd, words, loss="nll") == names(torch.zeros(4, 3, 5), words, loss="nll")
+    for keys in (
+        {"loss": "binary_cross_entropy_with_logits"},
+        {"loss": "dice", "loss_args": {"sigmoid": True}},
+    ):
+        assert names(torch.zeros(4, 1, 6, 6), masks, **keys) == names(torch.zeros(4, 6, 1, 6), masks, **keys)
+
+
+def test_a_loss_remembers_nothing_of_an_earlier_example():
+    def loss(output, target):
+        return (output[:, 0].softmax(0) * target.flatten()).sum() * (-1) ** target.ndim
+
+    fresh, used = (OwnLoss(loss, torch.device("cpu")) for _ in range(2))
+    used.fitted(torch.ones(1, 1, dtype=torch.long), torch.ones(1))  # on which the trial fails
+    assert used(torch.ones(1, 1), torch.ones(1)) == fresh(torch.ones(1, 1), torch.ones(1)) == -1

@@ -8,14 +8,8 @@ from secagg_fl.coordinator.fit.checks import check_optimizers
 from secagg_fl.coordinator.settings import FitSettings
 from secagg_fl.data.names import ticked
 from secagg_fl.errors import SetupError
-from secagg_fl.model.config import (
-    STATEFUL_KEYS,
-    ModelConfig,
-    config_from,
-    default_rate,
-    privacy_of,
-    settings_of,
-)
+from secagg_fl.model.config import ModelConfig, config_from, default_rate, privacy_of, settings_of
+from secagg_fl.model.conflicts import STATEFUL_KEYS
 from secagg_fl.model.losses import LOSSES
 from secagg_fl.model.lr_schedule import LrSchedule
 from secagg_fl.strategies.factory import check_change, check_strategy

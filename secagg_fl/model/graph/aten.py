@@ -168,6 +168,15 @@ def _without_overflow(overload: Any, *args: Any, **kwargs: Any) -> Any:
     return overload(*args, **kwargs)
 
 
+def _grid_sampler(
+    overload: Any, input: Any, grid: Any, interpolation_mode: Any, padding_mode: Any, align_corners: Any
+) -> Any:
+    """For a mode that it does not know, it returns memory that it has not written."""
+    known = all(type(mode) is int and 0 <= mode <= 2 for mode in (interpolation_mode, padding_mode))
+    require(known, "a mode of sampling is not known")
+    return overload(input, grid, interpolation_mode, padding_mode, align_corners)
+
+
 def _recurrent(gates: int, overload: Any, *args: Any, **kwargs: Any) -> Any:
     """The kernels rely on nn.LSTM and its kin to have checked the shapes."""
     given = dict(zip((a.name for a in overload._schema.arguments), args, strict=False)) | kwargs
@@ -195,6 +204,7 @@ def _recurrent(gates: int, overload: Any, *args: Any, **kwargs: Any) -> Any:
 
 _CHECKED: dict[str, Callable[..., Any]] = {
     "_weight_norm": _weight_norm,
+    "grid_sampler": _grid_sampler,
     "scaled_dot_product_attention": guarded.attention,
     **{name: _without_overflow for name in _NAMES if name == "arange" or "pad" in name},
     **{

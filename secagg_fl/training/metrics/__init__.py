@@ -21,15 +21,22 @@ class Counts:
     """Adds up, batch by batch, the counts that suit a loss."""
 
     def __init__(self, loss: Loss) -> None:
-        self.has_masks = False
+        self.has_masks = self._has_many_labels = False
         self._loss = loss
         self._counts = regression.Errors() if loss.output == "value" else classes.Predictions(loss)
         self._labels = multi_label.Labels(loss) if loss.is_binary else None
         self._waiting: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @torch.no_grad()
-    def add(self, output: torch.Tensor, target: torch.Tensor, loss: Loss | None = None) -> None:
+    def add(
+        self,
+        output: torch.Tensor,
+        target: torch.Tensor,
+        loss: Loss | None = None,
+        stored: torch.Tensor | None = None,
+    ) -> None:
         """Takes one batch, as `Loss.align` returns it. `loss` is the form that suits this output."""
+        self._has_many_labels |= (target if stored is None else stored).shape[1:].numel() > 1
         if loss and loss.output != self._loss.output:
             self._loss, self._counts, self._waiting = loss, classes.Predictions(loss), []
         if self._waiting and any(
@@ -45,12 +52,12 @@ class Counts:
         return self._counts.fields()
 
     def slots(self) -> dict[str, float]:
-        """The same values, under names that depend on the loss alone."""
+        """The same values, under names that depend on the loss and the stored labels' shape alone."""
         if self._loss.output is None:
             return {}
         kind = regression if isinstance(self._counts, regression.Errors) else classes
         values = list(self.fields().values())
-        by_label = self._labels.slots() if self._labels else {}
+        by_label = self._labels.slots() if self._labels and self._has_many_labels else {}
         masks = {overlap.MASKS: 1} if self.has_masks else {}
         return slots.fill(kind.SLOT, kind.SLOTS, self._counts.width, values) | by_label | masks
 

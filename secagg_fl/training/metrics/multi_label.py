@@ -44,9 +44,8 @@ class Labels:
         classes.tick(counters["scores"], np.arange(width), holds.numpy(), edges.searchsorted(odds))
 
     def slots(self) -> dict[str, float]:
-        """None where there is one label, which the site's own labels show and no model can change."""
         values = list(packing.pack(self._counters, "").values()) if self._counters else []
-        return slots.fill(SLOT, SLOTS, max(self._widths), values) if self._widths - {1} else {}
+        return slots.fill(SLOT, SLOTS, max(self._widths), values)
 
 
 def _names(labels: int) -> list[str]:
@@ -57,7 +56,7 @@ def by_label(
     words: Mapping[str, int], scalars: dict[str, float], details: dict[str, Any]
 ) -> tuple[dict[str, float], dict[str, Any]]:
     """Replaces what was read of all values together, where the sites also counted by label."""
-    if not details or f"{SLOT}sites" not in words:
+    if not details or words.get(f"{SLOT}width") == words.get(f"{SLOT}sites"):  # absent, or all of one label
         return scalars, details
     named = slots.name_totals(words, SLOT, _names)
     labels = int(next(iter(named), "0/").partition("/")[0])

@@ -132,6 +132,29 @@ def operator_call(below, name=None):
     return msgpack.packb({"version": 2, "tensors": [], "modules": modules, "programs": programs}), inputs
 
 
+def reads_unwritten_memory(graph, inputs):
+    """Whether a result or a gradient changes once torch fills new memory with NaN and the largest integer."""
+
+    def marks(fills):
+        torch.utils.deterministic.fill_uninitialized_memory = fills
+        torch.manual_seed(0)
+        given = copy.deepcopy(inputs)
+        results = [t for t in tree_leaves(rebuild(graph)(*given)) if torch.is_tensor(t)]
+        with suppress(Exception):
+            sum(t.abs().sum() for t in results if t.requires_grad).backward()
+        results += [t.grad for t in given if t.grad is not None]
+        return [int((t.eq(2**63 - 1) if t.dtype == torch.int64 else t.isnan()).sum()) for t in results]
+
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with warnings.catch_warnings(action="ignore"), suppress(Exception):
+            return marks(False) < marks(True)
+        return False
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.utils.deterministic.fill_uninitialized_memory = True
+
+
 def exercise(graph, inputs):
     """Whether the graph was accepted. Any exception that escapes is a fault."""
     with warnings.catch_warnings():

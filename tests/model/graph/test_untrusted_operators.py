@@ -1,10 +1,13 @@
 """Exported graphs that no honest coordinator would send."""
 
+from contextlib import nullcontext
+
 import msgpack
 import pytest
 import torch
 
 from secagg_fl.model.graph import GraphError, GraphTooLarge, Limits, aten, rebuild, summarise
+from tests.model.graph.mutation import reads_unwritten_memory
 
 X = ["result", 0]
 
@@ -82,6 +85,20 @@ def test_a_graph_cannot_choose_a_device_or_a_layout(call):
     assert (result.device.type, result.layout, result.item()) == ("cpu", torch.strided, 1)
 
 
+@pytest.mark.parametrize("modes", [(7, 0), (0, 7), (0, 0)])
+def test_sampling_never_returns_unwritten_memory(modes):
+    call = graph(node("aten.grid_sampler.default", X, X, *modes, False))
+    assert not reads_unwritten_memory(call, [torch.ones(1, 8, 8, 2)])
+    with pytest.raises(GraphError) if any(modes) else nullcontext():
+        rebuild(call)(torch.ones(1, 8, 8, 2))
+
+
+def test_the_fuzzer_would_notice_if_it_did(monkeypatch):
+    monkeypatch.delitem(aten._CHECKED, "grid_sampler")
+    call = graph(node("aten.grid_sampler.default", X, X, 7, 0, False))
+    assert any(reads_unwritten_memory(call, [torch.ones(1, 8, side, 2)]) for side in range(4, 12))
+
+
 def test_the_limits_are_those_of_a_traced_graph():
     with pytest.raises(GraphTooLarge, match="max_nodes"):
         rebuild(graph(*[node("aten.neg.default", X)] * 60), Limits(max_nodes=100))
@@ -108,7 +125,7 @@ FIRST = ["result", 1]
 @pytest.mark.parametrize(
     "call",
     [
-        node("aten._weight_norm.default", FIRST, X, 2),
+        node("aten._weight_norm.default", FIRST, X, 0),
         node("aten.replication_pad2d.default", FIRST, ["tuple", 2**63 - 1, 2**63 - 1, 1, 1]),
         node("aten.scaled_dot_product_attention.default", FIRST, X, FIRST, enable_gqa=True),
         node("aten.arange.start_step", 2**63 - 1, -1, -1),
@@ -117,4 +134,4 @@ FIRST = ["result", 1]
 )
 def test_arguments_that_would_crash_a_kernel_raise(call):
     with pytest.raises((GraphError, RuntimeError)):
-        rebuild(graph(ONES, call))(torch.ones(0, 4, 4))
+        rebuild(graph(ONES, call))(torch.ones(0, 4, 3))

@@ -1,6 +1,6 @@
 """The example that a model is exported on, and other batches made from it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,11 @@ class Arguments(NamedTuple):
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Arguments":
         return self._replace(values=map_tensors(self.values, change))
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Arguments":
+        """In the order of `tensors_in`."""
+        each = iter(tensors)
+        return self.map(lambda _: next(each))
 
     def without_label(self) -> "Arguments":
         values = {name: value for name, value in self.values.items() if name != self.label}

@@ -14,7 +14,7 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from secagg_fl.model.graph.exporting.arguments import Arguments, map_tensors, tensors_in
-from secagg_fl.model.graph.exporting.translation import Translation
+from secagg_fl.model.graph.exporting.translation import Translation, is_free
 from secagg_fl.model.graph.exporting.watching import check_forward
 from secagg_fl.model.graph.schema import Program
 from secagg_fl.model.graph.tracing.inventory import ExportInventory
@@ -53,7 +53,8 @@ def export(inventory: ExportInventory, example: Arguments) -> dict[str, Program]
 
 
 def _program(inventory: ExportInventory, model: nn.Module, arguments: Arguments, free_sizes: bool) -> Program:
-    flat, dim = _Flat(model, arguments), torch.export.Dim
+    outputs: list[Any] = []
+    flat, dim = _Flat(model, arguments, outputs.append), torch.export.Dim
     tensors = tuple(tensor.clone() for _, tensor in tensors_in(arguments.values))
     shapes = [dict.fromkeys(range(t.ndim if free_sizes else min(t.ndim, 1)), dim.AUTO) for t in tensors]
     exported = torch.export.export(flat, tensors, dynamic_shapes=(tuple(shapes),), strict=False)
@@ -64,29 +65,25 @@ def _program(inventory: ExportInventory, model: nn.Module, arguments: Arguments,
         return inventory.number_at(name.removeprefix("model."))
 
     modules = {path: number for number, path in enumerate(inventory.paths)}
-    return Translation(number_of, modules).program(exported, arguments, flat.form[0]())
+    return Translation(number_of, modules).program(exported, arguments, outputs[-1])
 
 
 class _Flat(nn.Module):
     """Takes and gives a flat row of tensors, so that export need not know the classes around them."""
 
-    def __init__(self, model: nn.Module, arguments: Arguments) -> None:
+    def __init__(self, model: nn.Module, arguments: Arguments, note_output: Callable[[Any], None]) -> None:
         super().__init__()
-        self.model = model
-        outputs: list[Any] = []  # in closures, since export undoes any change to an attribute
-        self.form = (lambda: outputs[-1], outputs.append)
-        self._arguments: Callable[[Iterator[Tensor]], Arguments] = lambda tensors: arguments.map(
-            lambda _: next(tensors)
-        )
+        # As functions, since export takes any tensor that it finds for a constant, and undoes assignments.
+        self.model, self._with_tensors, self._note_output = model, arguments.with_tensors, note_output
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         with _ShortFormulas():
-            output = map_tensors(self._arguments(iter(tensors)).pass_to(self.model))
+            output = map_tensors(self._with_tensors(tensors).pass_to(self.model))
         if not (results := [tensor for _, tensor in tensors_in(output)]):
             raise Untraceable("forward returns no tensor")
-        if any(len(tensor.shape) and not _is_free(tensor.shape[0]) for tensor in tensors):
+        if any(len(tensor.shape) and not is_free(tensor.shape[0]) for tensor in tensors):
             raise Untraceable(f"{_fixed_at(tensors)}forward works for only one batch size")
-        self.form[1](output)
+        self._note_output(output)
         return results
 
 
@@ -105,13 +102,9 @@ def _terms(expression: Any) -> int:
     return 1 + sum(map(_terms, expression.args))
 
 
-def _is_free(size: Any) -> bool:
-    return isinstance(size, torch.SymInt) and not size.node.expr.is_Number
-
-
 def _fixed_at(tensors: tuple[Any, ...]) -> str:
     for size in (tensor.shape[0] for tensor in tensors if tensor.ndim):
-        if isinstance(size, torch.SymInt) and not _is_free(size):
+        if isinstance(size, torch.SymInt) and not is_free(size):
             frame = size.node.shape_env.replacements_slocs[size.node._expr].framework_loc
             return f"{frame.filename}, line {frame.lineno}: "
     return ""

@@ -93,7 +93,7 @@ class Translation:
             value = reduce(
                 lambda v, key: self._call("python.getitem", v, key), place[1:], tops[str(place[0])]
             )
-            free = tuple(axis for axis, size in enumerate(fake.shape) if _is_free(size))
+            free = tuple(axis for axis, size in enumerate(fake.shape) if is_free(size))
             name = ".".join(map(str, place))
             inputs.append(self._call("expect.input", value, name, tensor.dtype, tuple(tensor.shape), free))
             sizes += [(inputs[-1], axis, size) for axis, size in enumerate(fake.shape) if _is_symbolic(size)]
@@ -218,7 +218,7 @@ def _is_symbolic(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and size.node._expr.is_Symbol
 
 
-def _is_free(size: Any) -> bool:
+def is_free(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and not size.node.expr.is_Number
 
 
