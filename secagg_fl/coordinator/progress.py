@@ -23,6 +23,9 @@ _IN_THE_REPORT: tuple[str, ...] = (
     "average_precision",
     "calibration_error",
     "rmse",
+    "specificity",
+    "npv",
+    "brier",
 )
 
 

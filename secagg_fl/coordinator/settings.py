@@ -17,6 +17,7 @@ from secagg_fl.settings import Positive, Whole
 from secagg_fl.strategies.base import Strategy
 from secagg_fl.strategies.custom import settings_of_strategy, update_args_of
 from secagg_fl.strategies.settings import StrategySettings
+from secagg_fl.tasks.request import MAX_FOLDS
 from secagg_fl.transport.address import Address, parse_dial, read_addresses
 from secagg_fl.transport.network import LinkSettings
 
@@ -75,6 +76,17 @@ class FitSettings(FederationSettings, DataOptions, StrategySettings, Stopping):
     holdout: Annotated[Any, BeforeValidator(_path)] = None  # a path, or a Dataset
     holdout_scorer: Callable[..., Any] | None = None
     keep_every: Positive | None = None
+    folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] | None = None
+    _fold: tuple[int, int] | None = None
+
+    @property
+    def fold(self) -> tuple[int, int] | None:
+        return self._fold
+
+    def of_fold(self, place: int, changes: dict[str, Any]) -> Self:
+        settings = self.model_copy(update={"holdout": None, "keep_every": None, "folds": None, **changes})
+        settings._fold = place, self.folds or 0
+        return settings
 
     @property
     def needs_cohort(self) -> bool:
@@ -100,6 +112,11 @@ class FitSettings(FederationSettings, DataOptions, StrategySettings, Stopping):
             raise ValueError(
                 f"`workers_per_round` is {self.workers_per_round}, but `min_workers` is "
                 f"{self.min_workers!r}. Raise the first, or lower the second"
+            )
+        if self.folds and self.is_watching:
+            raise ValueError(
+                "`folds` would be flattered by choosing a round on each fold's own scores. Remove it, or "
+                "`patience`, `stop_at` and `keep_best`"
             )
         if self.keep_every and not self.out:
             raise ValueError("`keep_every` needs a folder to keep the models in. Set `out`")
@@ -160,6 +177,7 @@ class FitKeys(TypedDict, total=False):
     stop_at: float | None
     keep_best: bool | None
     keep_every: int | None
+    folds: int | None
     where: str | None
     derive: Mapping[str, str] | None
     features: Sequence[str] | None

@@ -40,6 +40,8 @@ def _of_the_loss(config: "ModelConfig") -> Iterator[str]:
             yield f"`loss_args.{key}` should be true or false, not {value!r:.80}."
         elif key == "ignore_index" and (type(value) is not int or config.loss_args.get("sigmoid")):
             yield "`loss_args.ignore_index` takes one class's number, and no `sigmoid`."
+    if name == "cox" and config.batch_size == 1:
+        yield "the loss cox compares the rows of a batch. Raise `batch_size`, or set it to 0 for all rows."
     if config.class_axis and (config.output or loss.output) == "value":
         yield f"`class_axis` has no meaning with {name}, which has no classes. Remove it."
     output = "classes" if config.output == "next_token" else config.output
@@ -86,5 +88,7 @@ def _with_dp_sgd(config: "ModelConfig") -> Iterator[str]:
         yield _either("`accumulate`", "`privacy`, which fits any `batch_size` in memory")
     if config.precision == "fp16":  # whether a step overflows would depend on the rows
         yield _either('precision = "fp16"', '`privacy`, which takes "bf16"')
+    if config.loss_name == "cox":
+        yield _either("the loss cox", "`privacy`, which takes each example by itself")
     if config.loss_args.get("batch"):
         yield _either("`loss_args.batch`", "`privacy`, which takes each example by itself")

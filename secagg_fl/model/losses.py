@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from secagg_fl.model import segmentation
+from secagg_fl.model import segmentation, survival
 from secagg_fl.model.outputs import loss_in, scores_in
 
 IGNORED_LABEL = -100  # torch's default ignore_index
@@ -256,6 +256,7 @@ LOSSES = {
         segmentation.dice_ce, "classes", (*_OF_DICE, "lambda_dice", "lambda_ce"), class_axis=1, is_by_row=True
     ),
     "focal": Loss(segmentation.focal, "classes", ("sigmoid", "gamma", "alpha", "ignore_index")),
+    "cox": Loss(survival.cox, "value", is_by_row=True),
     "model": Loss(loss_in, None, ("ignore_index",), takes_output=True),
     OWN: Loss(loss_in, None, ("ignore_index",), is_by_row=True, takes_output=True),  # its function is put in
 }

@@ -149,6 +149,8 @@ class Simulation:
     ) -> None:
         self._names, self._options, self._config, self._settings = names, options, config, settings
         check_job(config, settings)  # the coordinator would too, but only once the hosts have started
+        if settings.folds:
+            raise SetupError("`folds` is for real sites, and a simulation does not take it. Remove it.")
         needed = len(names) if settings.min_workers == "all" else settings.min_workers
         if needed > len(names):
             raise SetupError(f"`min_workers` is {needed}, but there are {len(names)} sites. Lower it.")

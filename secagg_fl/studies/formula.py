@@ -13,6 +13,7 @@ from secagg_fl.transport.document import Document
 
 MAX_TERMS = 200  # also the most coefficients, whose information matrix must fit in one sum
 _MAX_ORDER = 4
+_MARKED = re.compile(r"\bC\s*\(\s*(?:`([^`]+)`|([\w.]+))")
 _TOKEN = re.compile(r"""`[^`]+`|'[^']*'|"[^"]*"|-?\d[\w.]*|\w[\w.]*|\S""")
 
 
@@ -115,7 +116,10 @@ class _Parser:
         if self._take("1"):
             return []
         if self._take("."):
-            return self._distinct([(Variable(name=name),) for name in self._others])
+            marked = {
+                column_name(a or b) for a, b in _MARKED.findall(self._text)
+            }  # these stand by themselves
+            return self._distinct([(Variable(name=name),) for name in self._others if name not in marked])
         if self._take("("):
             terms = self._sum()
         else:

@@ -10,6 +10,7 @@ from secagg_fl.privacy.release import Release
 from secagg_fl.settings import Name, Positive, Whole
 from secagg_fl.transport.document import Document
 
+MAX_FOLDS = 10
 _Count = Annotated[int, Field(ge=0, lt=2**63)]  # Whole calls into Python, which thousands of sites would feel
 
 
@@ -56,6 +57,7 @@ class Request(Document):
     update_args: dict[str, Any] | None = None
     broadcast: tuple[TensorSpec, ...] = ()
     selection: dict[str, Any] | None = None  # of the rows and columns that any task is about
+    fold: tuple[Whole, Annotated[int, Field(ge=2, le=MAX_FOLDS)]] | None = None  # its place, and of how many
     # Where noise is added in the sum. The deviation is each site's, in clipping bounds.
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
     deviation: Annotated[float, Field(ge=0, le=1e12)] = 0.0

@@ -10,6 +10,7 @@ from secagg_fl.data.datasets import Dataset
 from secagg_fl.model.losses import IGNORED_LABEL
 from secagg_fl.training.batches import BatchResult, BatchRunner, BatchTotals
 from secagg_fl.training.metrics import Counts
+from secagg_fl.training.metrics.concordance import count_pairs
 from secagg_fl.training.order import in_order
 from secagg_fl.training.task import Task
 
@@ -30,7 +31,8 @@ def score(model: nn.Module, dataset: Dataset, task: Task) -> Scored:
     """The metrics' names follow from the job and the labels' shape, and never from the model's output."""
     runner = BatchRunner(model, dataset, task)
     named, sums = runner.loss, dict[str, tuple[float, float]]()
-    counts = Counts(named)
+    is_survival, risks = task.config.loss_name == "cox", list[torch.Tensor]()
+    counts = Counts(named._replace(output=None) if is_survival else named)
 
     def add(name: str, total: float, count: int) -> None:
         so_far = sums.get(name, (0, 0))
@@ -40,6 +42,9 @@ def score(model: nn.Module, dataset: Dataset, task: Task) -> Scored:
         runner.findings.add(result := runner.run(rows))
         if runner.loss.output is None:
             continue
+        if is_survival:
+            risks.append(torch.cat([result.output.cpu().double(), result.target.cpu().double()], 1))
+            continue
         counts.add(result.output, result.target, runner.loss, result.stored)
         if (hits := runner.loss.hits(result.output, result.target)) is not None:
             add("accuracy", int(hits.sum()), hits.numel())
@@ -47,6 +52,10 @@ def score(model: nn.Module, dataset: Dataset, task: Task) -> Scored:
             counts.has_masks |= is_dice or result.stored.ndim > 2
             if named.output == "classes" and not counts.has_masks and result.stored.shape[1:].numel() > 1:
                 add(LOG_PERPLEXITY, *_surprise(result))
+    if risks:
+        risk, label = torch.cat(risks).numpy().T
+        pairs, in_order_twice = count_pairs(abs(label), label > 0, risk)
+        sums["c_index"] = in_order_twice / 2, pairs
     return Scored({"loss": runner.findings.loss_by_row, **sums}, counts, runner.findings)
 
 

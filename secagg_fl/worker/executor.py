@@ -217,6 +217,8 @@ class Executor:
         )
         if request.selection != self._recorded_selection:
             news["selection"] = self._recorded_selection = request.selection
+        if request.fold:
+            news["fold"] = request.fold
         if request.update:
             news |= {"update": request.update, "update_args": request.update_args or {}}
         self._record("task", kind=kind, dataset=request.dataset, round=request.round, model=model_id, **news)

@@ -95,6 +95,8 @@ def admit(site: Site, handler: TaskHandler, request: Request, config: ModelConfi
         raise Refusal(Code.NO_DATASET, detail=f"It asked for {request.dataset!r}; {why}")
     case = Case(site.policy, request.dataset in site.resources.budgets, bool(config.privacy))
     required = handler.releases(request)
+    if request.fold and case.has_budget:  # its sizes are not public
+        raise Refusal(Code.WITHHELD)
     for release in required:
         if refusal := refusal_of(release, case):
             raise refusal
@@ -104,7 +106,7 @@ def admit(site: Site, handler: TaskHandler, request: Request, config: ModelConfi
     if unit == "person" and splits.people_count is None:
         raise Refusal(Code.NO_GROUP)
     if handler.scores and request.split == "test":
-        if splits.test is None:
+        if splits.test is None and not request.fold:
             raise Refusal(Code.NO_TEST_SPLIT)
     elif not len(splits.train) and (handler.scores or unit != "site"):  # there it counts as zero
         raise Refusal(Code.NO_EXAMPLES)

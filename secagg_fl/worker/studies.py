@@ -17,6 +17,7 @@ from secagg_fl.protocol.parameters import pack, sha256
 from secagg_fl.protocol.refusal import Code, Refusal, require
 from secagg_fl.tasks.request import Request
 from secagg_fl.worker.approvals import SHORT_ID
+from secagg_fl.worker.folds import fold_of
 from secagg_fl.worker.site import Site
 
 
@@ -25,22 +26,26 @@ class Selections:
 
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._latest: tuple[tuple[str, Selection], Splits] | None = None
+        self._latest: tuple[Splits, Selection, Splits] | None = None
+        self._fold: tuple[object, Splits] | None = None
 
     def rows_for(self, request: Request) -> Splits:
         whole = self._site.resources.datasets[request.dataset]
+        if request.fold:  # before the selection, so that every job has the same folds
+            if self._fold is None or self._fold[0] != (request.dataset, request.fold):
+                self._fold = (request.dataset, request.fold), fold_of(whole, *request.fold)
+            whole = self._fold[1]
         if request.selection is None:
             return whole
         selection, schema = Selection.received(request.selection), whole.schema()
         checked_types(selection, schema)
         if selection.is_a_study(schema.label):
             require_approval(self._site, request.dataset, selection.encode(), selection.account(schema))
-        return self.selected(request.dataset, selection)
+        return self.selected(request.dataset, whole, selection)
 
-    def selected(self, dataset: str, selection: Selection) -> Splits:
+    def selected(self, dataset: str, whole: Splits, selection: Selection) -> Splits:
         """Only from here on does anything depend on the rows, so any approval must come first."""
-        whole = self._site.resources.datasets[dataset]
-        if self._latest is None or self._latest[0] != (dataset, selection):
+        if self._latest is None or self._latest[0] is not whole or self._latest[1] != selection:
             self._latest = None
             schema = whole.schema()
             needed, has_budget = checked_types(selection, schema), dataset in self._site.resources.budgets
@@ -54,8 +59,8 @@ class Selections:
             for expression in filter(None, [selection.where, *dict(selection.derive).values()]):
                 for note in absent_values(expression, own):
                     self._site.log.warning("dataset %s: %s", dataset, note)
-            self._latest = (dataset, selection), self._selected(whole, selection, has_budget)
-        return self._latest[1]
+            self._latest = whole, selection, self._selected(whole, selection, has_budget)
+        return self._latest[2]
 
     def _selected(self, whole: Splits, selection: Selection, has_budget: bool) -> Splits:
         inputs = selection.inputs(whole.schema())

@@ -43,7 +43,9 @@ class StudySteps:
             )
         if self._latest is None or self._latest[0] != study_id:
             self._latest, policy = None, site.policy
-            rows = self._selections.selected(request.dataset, selection)
+            rows = self._selections.selected(
+                request.dataset, site.resources.datasets[request.dataset], selection
+            )
             view = StudyView(
                 rows, study.split == "all", policy.min_category_rows, policy.min_rows, study.listed
             )

@@ -20,12 +20,13 @@ from statsmodels.stats.oneway import anova_oneway
 from secagg_fl.errors import SetupError
 from secagg_fl.studies import newton
 from secagg_fl.studies.base import AnalysisFailed
-from secagg_fl.studies.cox import Cox, count_pairs
+from secagg_fl.studies.cox import Cox
 from secagg_fl.studies.formula import parse_formula, parse_variable, spoken
 from secagg_fl.studies.glm import Glm, GlmStep
 from secagg_fl.studies.km import KaplanMeier
 from secagg_fl.studies.suppression import suppressed
 from secagg_fl.studies.table1 import Table1
+from secagg_fl.training.metrics.concordance import count_pairs
 from tests.studies.pooled import analyse, patients, views_of
 
 FRAME = patients()
@@ -53,6 +54,7 @@ def column(found, key, names):
         ("y ~ a*b - b", "a + a:b"),
         ("y ~ a:b + (a + `c d`):C(e, ref='x') + a", "a + a:b + a:C(e) + c d:C(e)"),
         ("y ~ . - b + offset(log(t))", "a"),
+        ("y ~ . + C(b)", "a + t + C(b)"),
         ("y ~ 1", "1"),
     ],
 )

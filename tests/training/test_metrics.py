@@ -152,7 +152,7 @@ def test_multi_label_outputs_are_pooled():
 
 def test_what_is_undefined_is_left_out():
     scalars, _ = pooled(LOGITS, -np.ones(20), np.zeros(20))
-    assert list(scalars) == ["calibration_error"]
+    assert list(scalars) == ["calibration_error", "specificity", "npv", "brier"]
     scalars, _ = pooled(LOGITS, -np.ones(20), np.arange(20) % 2)
     assert "precision" not in scalars and (scalars["recall"], scalars["auroc"]) == (0, 0.5)
     assert pooled("mse", np.zeros(70), np.full(70, 0.1))[0].keys() == {"mae", "rmse"}

@@ -106,8 +106,9 @@ class Dispatcher:
         timeout: float,
         warn: Callable[[str], None],
         selection: Selection | None = None,
+        fold: tuple[int, int] | None = None,
     ) -> None:
-        self._in_every_task = {"selection": selection.to_plain()} if selection else {}
+        self._in_every_task = {"selection": selection.to_plain() if selection else None, "fold": fold}
         self.plot: PlotFor = lambda _site, _points: None
         self._timeout, numbers = timeout, itertools.count(1)
         self._version_1 = Version1(registry.run, numbers, warn)

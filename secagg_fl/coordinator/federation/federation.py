@@ -32,6 +32,11 @@ class FederationSettings(SelectionKeys):
         """Whether the sites must be able to share a sum."""
         return True
 
+    @property
+    def fold(self) -> tuple[int, int] | None:
+        """In a cross-validation, which of how many folds the sites hold out."""
+        return None
+
 
 class Federation:
     """Who is linked to a run, who of them is available, and the means to send them tasks."""
@@ -44,7 +49,7 @@ class Federation:
             registry, settings.dataset, settings.min_workers, settings.needs_cohort, progress.note
         )
         self.selection = settings.selection
-        self.dispatcher = Dispatcher(registry, settings.timeout, progress.warn, self.selection)
+        self.dispatcher = Dispatcher(registry, settings.timeout, progress.warn, self.selection, settings.fold)
         self._known_as_old: set[str] = set()
 
     @property

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from secagg_fl.coordinator.federation.selecting import propose_selection
 from secagg_fl.coordinator.federation.sites import Failures, RemoteSite
 from secagg_fl.coordinator.fit.checks import check_bits
 from secagg_fl.coordinator.fit.evaluation import Evaluator
+from secagg_fl.coordinator.fit.folds import cross_validate
 from secagg_fl.coordinator.fit.noise import NoisePlan, with_enough_sites
 from secagg_fl.coordinator.fit.noisy_round import NoisyRound
 from secagg_fl.coordinator.fit.outcome import Outcome, divergence
@@ -63,6 +64,7 @@ class Result:
     model: nn.Module  # a copy of the config's model, with the trained weights
     history: list[Record]  # the lines of metrics.jsonl
     best: nn.Module | None = None  # with `keep_best`
+    folds: Record | None = None  # with `folds`: each one's scores, and their `mean` and `sd`
 
 
 class Callbacks(NamedTuple):
@@ -84,6 +86,35 @@ async def fit(
 ) -> Result:
     if not isinstance(config, ModelConfig):
         raise SetupError(f"`config` should be a ModelConfig(model=...), not a {type(config).__name__}")
+    if not settings.folds:
+        return await _fit(server, config, settings, callbacks, show_progress)
+    if config.privacy:
+        raise SetupError(
+            "`folds` needs the sites' scores, which `privacy` does not cover. Remove one of them."
+        )
+    display = ProgressDisplay(progress=show_progress)
+
+    async def train(of_fold: FitSettings) -> list[Record]:
+        assert of_fold.fold
+        display.note(f"Fold {of_fold.fold[0] + 1} of {settings.folds}:")
+        return (await _fit(server, config, of_fold, callbacks._replace(on_round=None), show_progress)).history
+
+    folds = await cross_validate(settings, train)
+    means = ", ".join(
+        f"{name} {mean:.4g} (SD {folds['sd'][name]:.2g})" for name, mean in folds["mean"].items()
+    )
+    display.note(f"Mean of the folds: {means}\nWith all training rows:")
+    return replace(await _fit(server, config, settings, callbacks, show_progress, folds), folds=folds)
+
+
+async def _fit(
+    server: Server,
+    config: ModelConfig,
+    settings: FitSettings,
+    callbacks: Callbacks,
+    show_progress: bool,
+    folds: Record | None = None,
+) -> Result:
     server.check_sites(settings)
     check_bits(settings, server.count_sites())
     settings = with_enough_sites(settings, privacy_of(config), server.count_sites())
@@ -128,7 +159,7 @@ async def fit(
         if not is_over:
             await rows.begin(runner.sites if runner else (), bool(callbacks.config_for_round))
         with RunWriter(run, folder, progress) as writer:
-            federation.dispatcher.plot = writer.plot_site
+            federation.dispatcher.plot, writer.folds = writer.plot_site, folds
             job = Job(run, federation, evaluator, rows, writer, callbacks)
             writer.why, writer.failure = await job.run(), job.outcome.failure()
         if not is_over:

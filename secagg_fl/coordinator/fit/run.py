@@ -176,7 +176,7 @@ def _with_built_model(config: ModelConfig, preprocessing: Preprocessing | None, 
             f'{loss} is for two classes, and there are {preprocessing.outputs}. Use "cross_entropy".'
         )
     outputs = 1 if output == "logit" and preprocessing.classes else preprocessing.outputs
-    scale = preprocessing.target_scale
+    scale = None if loss == "cox" else preprocessing.target_scale  # a risk is not in the label's units
     torch.manual_seed(seed)
     # By default the Huber losses square an error below 1, which is every error of a label in small units.
     is_small = scale is not None and scale[1] < 1 and not config.loss_args

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal, Self
 
+from torch import nn
+
 from secagg_fl.coordinator.federation.sites import RemoteSite
 from secagg_fl.coordinator.fit.run import Run
 from secagg_fl.coordinator.progress import ProgressDisplay
 from secagg_fl.errors import Error
 from secagg_fl.files import replacing
+from secagg_fl.model.builtin import Rescale
 from secagg_fl.model.state import Flat
 from secagg_fl.runs.curves import write_points
 from secagg_fl.runs.folder import RunFolder
@@ -35,6 +38,7 @@ class RunWriter:
     def __init__(self, run: Run, folder: RunFolder | None, progress: ProgressDisplay) -> None:
         self.why: str | None = None  # it stopped early
         self.failure: str | None = None  # why its model is of no use, though all went through
+        self.folds: Record | None = None  # the scores of its cross-validation
         self._run, self._folder, self._progress = run, folder, progress
         self._history, self._settings = run.state.history, run.settings
         self._best: dict[str, Flat] | None = None  # held here only where there is no folder
@@ -159,6 +163,11 @@ class RunWriter:
             if site.info and site.info.budget:
                 report["budgets"] = report.get("budgets", {}) | {site.name: list(site.info.budget)}
 
+    @property
+    def _is_linear(self) -> bool:
+        layers = [layer for layer in self._run.config.model.modules() if not [*layer.children()]]
+        return [type(layer) for layer in layers] in ([nn.Linear], [nn.Linear, Rescale])
+
     def _report_data(self, status: Status, why: str) -> ReportData:
         state, preprocessing = self._run.state, self._run.preprocessing
         latest = state.report.get("details", {})
@@ -174,6 +183,10 @@ class RunWriter:
             shares=state.report.get("shares", {}),
             budgets={name: tuple(budget) for name, budget in state.report.get("budgets", {}).items()},
             has_preprocessing=preprocessing is not None and not preprocessing.private,
+            outcome=preprocessing.label if preprocessing else None,
+            predictors=[feature.name for feature in preprocessing.features] if preprocessing else (),
+            is_linear=self._is_linear,
+            folds=self.folds,
         )
 
     @contextmanager

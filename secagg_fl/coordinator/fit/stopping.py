@@ -31,10 +31,12 @@ def _metric_name(name: str) -> str:
 
 def _direction(monitor: str) -> tuple[bool, bool]:
     """Whether higher is better, and whether the name leaves no doubt of that."""
-    words = re.findall("[a-z0-9]+", monitor.lower())
+    words = re.findall("[a-z0-9]+", monitor.lower().replace("c_index", "cindex"))
     lower, higher = (any(map(known.fullmatch, words)) for known in (_LOWER, _HIGHER))
     if {"neg", "negative", "minus", "inverse"} & set(words) or lower == higher:
-        return not re.search("loss|error|mae|mse", monitor.lower()), words[-1:] == ["loss"] and higher
+        return not re.search("loss|error|mae|mse", monitor.lower().replace("c_index", "cindex")), words[
+            -1:
+        ] == ["loss"] and higher
     return higher, True
 
 

@@ -14,7 +14,12 @@ from secagg_fl.model.privacy import Privacy
 from secagg_fl.runs.report.charts import FILTERS
 from secagg_fl.runs.report.rounds import summarise_participation, summarise_time
 from secagg_fl.runs.report.rows import summarise_rows
-from secagg_fl.runs.report.scores import summarise_classes, summarise_scores
+from secagg_fl.runs.report.scores import (
+    summarise_classes,
+    summarise_folds,
+    summarise_intervals,
+    summarise_scores,
+)
 from secagg_fl.runs.state import WARNINGS, Record
 from secagg_fl.text import printable
 from secagg_fl.version import __version__
@@ -37,6 +42,10 @@ class ReportData:
     shares: dict[str, list[str]] = field(default_factory=dict)  # what each site's policy shows
     budgets: dict[str, tuple[float, float]] = field(default_factory=dict)  # (epsilon, delta) by site
     has_preprocessing: bool = False
+    outcome: str | None = None  # these two of a table
+    predictors: Sequence[str] = ()
+    is_linear: bool = False
+    folds: Record | None = None
 
 
 def render(run: ReportData) -> str:
@@ -48,6 +57,10 @@ def render(run: ReportData) -> str:
         warnings=[(record["round"], text) for record in run.history for text in record.get(WARNINGS, ())],
         scores=summarise_scores(run.history),
         classes=summarise_classes(run.details, run.class_names) if run.details else None,
+        intervals=summarise_intervals(run.history, run.details, run.details_round or 0)
+        if run.details
+        else [],
+        folds=summarise_folds(run.folds) if run.folds else [],
         rows=summarise_rows(run.history, participation.counted),
         participation=participation,
         time=summarise_time(run.history),

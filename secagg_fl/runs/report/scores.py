@@ -42,6 +42,7 @@ _KNOWN = {  # the most telling first
     ),
     "accuracy": Metric("Accuracy", "How many predictions were right.", True),
     "auroc": Metric("AUROC", "How often a case scores above a non-case. 0.5 is guessing, 1 is perfect."),
+    "c_index": Metric("C-index", "How often the earlier event of two at one site has the higher risk."),
     "recall": Metric("Recall", "Of the real cases, how many the model found (sensitivity).", True),
     "precision": Metric("Precision", "Of the cases that the model named, how many were real.", True),
     "mae": Metric("Mean error (MAE)", "How far off a prediction is on average, in the label's units."),
@@ -51,6 +52,9 @@ _KNOWN = {  # the most telling first
     ),
     "loss": Metric("Loss", "The error that training reduces. Lower is better."),
     "f1": Metric("F1", "Precision and recall in one number. 1 is perfect."),
+    "specificity": Metric("Specificity", "Of the real non-cases, how many the model cleared.", True),
+    "npv": Metric("NPV", "Of those that the model cleared, how many were real non-cases.", True),
+    "brier": Metric("Brier score", "The mean squared error of the predicted chances. 0 is perfect."),
     "average_precision": Metric("Average precision", "Precision over all thresholds. 1 is perfect."),
     "calibration_error": Metric(
         "Calibration error", "How far stated chances are from real ones. 0 is perfect."
@@ -105,6 +109,23 @@ def summarise_scores(history: Sequence[Record]) -> dict[str, Any] | None:
         "curves": curves,
         "sites": _by_site(history),
     }
+
+
+def summarise_intervals(history: Sequence[Record], details: Mapping[str, Any], number: int) -> list[Any]:
+    """Pixels or tokens of one example are not independent, so they get none."""
+    record = next((record for record in reversed(history) if record["round"] == number), {})
+    scores = record.get("test") or record.get("holdout") or {}
+    intervals = details.get("intervals", {}) if scores.get("examples") == details["count"] else {}
+    return [
+        (_KNOWN[key], scores[key], *intervals[key]) for key in _KNOWN if key in intervals and key in scores
+    ]
+
+
+def summarise_folds(found: Mapping[str, Any]) -> list[Any]:
+    return [
+        (metric, [fold[key] for fold in found["folds"]], found["mean"][key], found["sd"][key])
+        for key, metric in list(_metrics([found["mean"]]).items())[:_MAX_METRICS]
+    ]
 
 
 def _scored(source: str, history: Sequence[Record]) -> _Scored | None:

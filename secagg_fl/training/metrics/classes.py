@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from secagg_fl.model.losses import Loss, class_labels
 from secagg_fl.protocol import exact
-from secagg_fl.training.metrics import packing
+from secagg_fl.training.metrics import diagnostic, packing
 from secagg_fl.training.metrics.curves import Ranking
 from secagg_fl.training.metrics.packing import CALIBRATION_BINS, Counters
 
@@ -142,6 +142,9 @@ def read(words: Mapping[str, int]) -> tuple[dict[str, float], dict[str, Any]] | 
             details.setdefault("curves", []).append({"class": label, **ranking.curves()})
     scalars = mean_over(rows[1:] if classes == 2 else rows)
     scalars["calibration_error"] = sum(b["count"] * abs(b["predicted"] - b["observed"]) for b in bins) / total
+    if classes == 2:
+        further, details["intervals"] = diagnostic.diagnose(counters, scalars.get("auroc"))
+        scalars |= further
     return scalars, details
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from secagg_fl.model.losses import Loss
-from secagg_fl.training.metrics import classes, packing, slots
+from secagg_fl.training.metrics import classes, diagnostic, packing, slots
 from secagg_fl.training.metrics.curves import Ranking
 from secagg_fl.training.metrics.packing import Counters
 
@@ -58,6 +58,8 @@ def by_label(
     """Replaces what was read of all values together, where the sites also counted by label."""
     if not details or words.get(f"{SLOT}width") == words.get(f"{SLOT}sites"):  # absent, or all of one label
         return scalars, details
+    scalars = {name: value for name, value in scalars.items() if name not in diagnostic.METRICS}
+    details = {key: value for key, value in details.items() if key != "intervals"}
     named = slots.name_totals(words, SLOT, _names)
     labels = int(next(iter(named), "0/").partition("/")[0])
     counters = packing.unpack(named, f"{labels}/", _empty_counters(labels)) if labels else {}
