@@ -189,6 +189,7 @@ def moments_of(numbers: Array) -> list[int]:
 async def measure(sites: StudySites, analysis: Regression, survey: Survey) -> Design:
     """Each reference level comes first, and a level that no complete row has is dropped."""
     levels = {v.column: survey.levels[v.column] for v in analysis.predictors if v.column in survey.levels}
+    unlisted = None
     while True:
         for variable in analysis.predictors:
             if variable.column in levels:
@@ -198,6 +199,7 @@ async def measure(sites: StudySites, analysis: Regression, survey: Survey) -> De
                 f"it has more than {MAX_TERMS} coefficients. Merge categories, or drop terms."
             )
         design = await sites.sum(DesignStep(analysis=analysis, levels=levels))
+        unlisted = design.has_unlisted if unlisted is None else unlisted  # before any is dropped
         if all(map(all, design.counts.values())):
             break
         for name, counts in design.counts.items():
@@ -205,7 +207,7 @@ async def measure(sites: StudySites, analysis: Regression, survey: Survey) -> De
     for name, mean, sd in zip(design.names, design.mean, design.sd, strict=False):
         if math.isclose(mean + sd, mean, rel_tol=1e-14):
             raise AnalysisFailed(f"the term {ticked(name)} is the same in every complete row. Leave it out.")
-    return design
+    return design._replace(has_unlisted=unlisted)
 
 
 def _reference_first(variable: Variable, levels: tuple[str, ...]) -> tuple[str, ...]:

@@ -147,7 +147,7 @@ async def maximise(
         if size < 1e-8 or (size < 1e-5 and size > last_size / 2 > 0):  # or rounding lets it get no closer
             return Fit(point + step, np.linalg.inv(information), found)
         # Near a maximum, steps shrink at once. Here they go on as long as before, and gain nothing.
-        drifts = drifts + 1 if gain < 1e-4 and size > max(last_size / 2, 1e-4) else 0
+        drifts = drifts + 1 if gain < 1e-6 and size > max(last_size / 2, 1e-4) else 0
         if drifts == 3:
             raise _separated(step, names)
     raise AnalysisFailed(

@@ -160,4 +160,5 @@ def test_those_are_all_the_losses():
     tested = {*VALUE_LOSSES, "cross_entropy", "nll_loss"}
     tested |= {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
     tested |= {"dice", "dice_ce", "focal", "loss_in"}  # in test_segmentation.py and test_own_losses.py
+    tested |= {"cox"}  # in test_for_a_paper.py
     assert {loss.function.__name__ for loss in LOSSES.values()} == tested
