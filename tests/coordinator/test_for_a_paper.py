@@ -54,6 +54,7 @@ def test_folds_part_the_training_rows_and_keep_a_person_together(tmp_path):
         assert len(train) + len(test) == len(whole.train) and not set(train.people) & set(test.people)
 
 
+@pytest.mark.slow
 async def test_a_job_is_cross_validated_and_its_report_is_ready_for_a_paper(federation, tmp_path):
     datasets, out = sources(FRAME, tmp_path, test_fraction=0.25), tmp_path / "run"
     await federation.start(datasets)
@@ -95,6 +96,7 @@ def test_the_loss_cox_is_the_partial_likelihood():
         fl.ModelConfig(model="mlp", loss="cox", privacy={"epsilon": 1.0})
 
 
+@pytest.mark.slow
 async def test_a_network_learns_survival(federation, tmp_path):
     datasets = {name: keys | {"test": keys["train"]} for name, keys in sources(FRAME, tmp_path).items()}
     await federation.start(datasets, policy={"studies": "any"})

@@ -169,6 +169,7 @@ async def test_rows_without_a_sites_label_are_not_left_out_in_silence(federation
     assert "some site leaves rows out as it reads them" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 async def test_strict_sites_take_part(federation, tmp_path):
     await federation.start(sources(FRAME, tmp_path), policy={"strict": True})
     with pytest.raises(fl.JobError, match="not approved yet"):
