@@ -30,6 +30,7 @@ def test_no_method_is_named_outside_the_strategies_and_the_settings():
     assert {file for file in naming if not file.startswith("strategies/")} == {
         "coordinator/settings.py",
         "model/config.py",
+        "model/conflicts.py",
     }
 
 

@@ -181,13 +181,9 @@ class Types:
             name = (self._copies.get(expression[1]) or expression)[1]
             found = self.needed.setdefault(name, wanted)
         if found != wanted and (found, wanted) != ("condition", "number"):
-            fix = {"date": ". Its sites must list it in `dates`", "condition": ". Compare it, as in x == 1"}
-            is_what = f"is a {found}" if found else f"is no {wanted}"
-            raise ValueError(
-                f"needs a {wanted}, but {in_words(expression)} {is_what}{fix.get(wanted, '')}".replace(
-                    "a text", "text"
-                )
-            )
+            is_what = f"is {_A[found]}" if found else f"is no {wanted}"
+            fix = _fix(expression, found, wanted)
+            raise ValueError(f"needs {_A[wanted]}, but {in_words(expression)} {is_what}{fix}")
 
     def of(self, expression: Expression) -> Type | None:
         sign, *parts = expression
@@ -210,6 +206,18 @@ class Types:
 _TAKES: dict[str, Type | None] = {
     **{"and": "condition", "or": "condition", "not": "condition", "days": "date", "missing": None}
 }
+
+
+_A = {"number": "a number", "text": "text", "date": "a date", "condition": "a condition"}
+
+
+def _fix(expression: Expression, found: Type | None, wanted: Type) -> str:
+    if wanted == "date":
+        is_column = expression[0] == "column"
+        return ". Its sites must list it in `dates`" if is_column else ". Write a date as date('2020-01-31')"
+    if wanted == "condition":
+        return ". Compare it, as in x == 1"
+    return ". For the time between two dates, use days(start, end)" if found == "date" else ""
 
 
 def band_names(expression: Expression) -> list[str]:

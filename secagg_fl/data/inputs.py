@@ -61,24 +61,26 @@ class Inputs:
 def read_inputs(preprocessing: Preprocessing | None, path: str | os.PathLike[str], **keys: Any) -> Inputs:
     """`keys` are those of a site's table. With a `url`, the file at `path` holds the query."""
     keys |= {"label": None} | ({"query": read_text(Path(path))} if keys.get("url") else {})
-    with _as_mistake():
+    with as_mistake():
         notes: list[str] = []
-        rows = _read(preprocessing, None if keys.get("url") else path, keys, notes.append, labelled=False)
+        rows = read_new_rows(
+            preprocessing, None if keys.get("url") else path, keys, notes.append, labelled=False
+        )
         if isinstance(rows, TensorDataset):
             return Inputs({"row": range(len(rows))}, tuple(notes), rows.tensors[0].__getitem__)
-        assert preprocessing is not None  # or `_read` had refused rows
+        assert preprocessing is not None  # or `read_new_rows` had refused rows
         notes += rows.notes
         if isinstance(rows, ImageRows):
             check_dimensions(rows, preprocessing.model_copy(update={"private": False}), notes.append)
             notes += rows.warnings(preprocessing.picture_range, can_set_range=False)
             batches = _image_batches(rows, preprocessing)
-            return Inputs(_labels_of_rows(rows, "file"), tuple(notes), batches)
+            return Inputs(labels_of_rows(rows, "file"), tuple(notes), batches)
         x = table_inputs(rows, preprocessing, notes.append)
     doubts = _doubts(rows, preprocessing, notes.append)
-    return Inputs(_labels_of_rows(rows, rows.unit), tuple(notes), x.__getitem__, doubts)
+    return Inputs(labels_of_rows(rows, rows.unit), tuple(notes), x.__getitem__, doubts)
 
 
-def _labels_of_rows(rows: Rows, first: str) -> dict[str, Sequence[str | int]]:
+def labels_of_rows(rows: Rows, first: str) -> dict[str, Sequence[str | int]]:
     while first in rows.unused:
         first = f"_{first}"
     return {
@@ -126,8 +128,8 @@ def read_labelled(
     if not (all(isinstance(each, str | os.PathLike) for each in paths) or (path is None and "url" in keys)):
         return load(path, Path(), "test").train
     preprocessing = preprocessing and preprocessing.model_copy(update={"private": False})
-    with _as_mistake():
-        rows = _read(preprocessing, path, keys, warn, labelled=True)
+    with as_mistake():
+        rows = read_new_rows(preprocessing, path, keys, warn, labelled=True)
         if isinstance(rows, TensorDataset):
             return rows
         prepared = Splits(rows, None, left_out={"train": left_out_of(rows)}).prepared(preprocessing)
@@ -141,14 +143,14 @@ def read_labelled(
 
 
 @contextmanager
-def _as_mistake() -> Iterator[None]:
+def as_mistake() -> Iterator[None]:
     try:
         yield
     except SchemaMismatch as mismatch:
         raise SetupError(mismatch.detail) from None
 
 
-def _read(
+def read_new_rows(
     preprocessing: Preprocessing | None,
     given: Paths | None,
     keys: Mapping[str, Any],
@@ -174,12 +176,18 @@ def _read(
         target = {"label": preprocessing.label, "labels": preprocessing.label_names} if labelled else {}
         if labelled and preprocessing.label in dict(selection.derive):
             target, names = {}, [*names, preprocessing.label or ""]
-        names = [*names, *(columns_in(selection.where) if labelled and selection.where else ())]
         table_keys = TableKeys.checked({**target, **keys, **kinds})
         if labelled and target and not (table_keys.label or table_keys.labels or table_keys.mask):
             key = "mask" if preprocessing.has_masks else "label"
             raise SetupError(f"`{key}` is missing: name that column of {path}.")
-    data: Rows | TensorDataset = reader.read(path, table_keys, sorted(selection.sources(names)), labelled)
+    needed = sorted(selection.sources(names))
+    wanted = sorted(selection.sources([*names, *(columns_in(selection.where) if selection.where else ())]))
+    try:
+        data: Rows | TensorDataset = reader.read(path, table_keys, wanted, labelled)
+    except (SetupError, SchemaMismatch):
+        if labelled or wanted == needed:
+            raise
+        data = reader.read(path, table_keys, needed, labelled)  # new rows may lack what only `where` takes
     if isinstance(data, Rows) and preprocessing and preprocessing.selection:
         data = _chosen(data, selection, inputs) if labelled else _with_derived(data, selection, inputs, warn)
     warnings = list(unused_keys((key for key, value in keys.items() if value), reader.files(path)))

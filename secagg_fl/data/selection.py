@@ -23,6 +23,11 @@ from secagg_fl.transport.document import Document
 _Checked = Annotated[Any, PlainValidator(expressions.checked)]
 _Name = Annotated[Text, Field(min_length=1)]
 _Purpose = Annotated[str, Field(max_length=2000)]
+SELECTS_ALL = (
+    "`where` leaves out no row at any site. If it should, check that its text is written as the sites write "
+    "it; their logs name each text that no row has"
+)
+_IF_NO_COLUMN = ". Put text in 'quotes', and test for a missing value with missing(x)"
 
 
 class Selection(Document):
@@ -63,7 +68,9 @@ class Selection(Document):
 
         def require(key: str, names: Collection[str]) -> None:
             for name in (name for name in names if name not in known):
-                raise SetupError(printable(unknown(f"column {ticked(name)} in `{key}`", name, known), 2000))
+                said = printable(unknown(f"column {ticked(name)} in `{key}`", name, known), 2000)
+                is_expression = key not in ("features", "label") and "did you mean" not in said
+                raise SetupError(said.removesuffix(".") + _IF_NO_COLUMN if is_expression else said)
 
         for key, name, expression in self._expressions():
             require(key, list(columns_in(expression)))

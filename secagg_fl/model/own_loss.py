@@ -90,6 +90,11 @@ def takes_classes(loss: Callable[..., Any]) -> bool:
 def describe_loss(loss: Callable[..., Any], example: tuple[Any, Tensor] | None) -> tuple[bytes, bytes]:
     """Its graph, and the values of its tensors. `example` is an output and its labels."""
     module, arguments = as_module(loss).cpu(), None
+    if type(loss).__module__ == "monai.losses.dice":
+        raise SetupError(
+            'MONAI\'s Dice losses cannot travel, since they turn a tensor into a list. Set loss = "dice" or '
+            '"dice_ce", which equal its DiceLoss and DiceCELoss, and put the arguments in `loss_args`.'
+        )
     if learnt := [name.removeprefix("loss.") for name in trainable(module)]:
         raise SetupError(
             f"`loss` has the trainable {listed(learnt)}, and the sites train only the model. Freeze them, or "

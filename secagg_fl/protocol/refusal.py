@@ -51,13 +51,14 @@ class Code(Enum):
     COLUMNS = "its columns or shapes are not the job's; its log names them"
     CLASSES = "it has a class that is not among the job's `classes`; its log names it"
     COLUMN_TYPE = (
-        "its column {about} holds numbers where the job's expressions take text, or the reverse; correct "
-        "those, or have it `recode` the column"
+        "its column {about} and what the job compares it with are not both text or both numbers; correct "
+        "the job, or have it `recode` the column"
     )
     NO_STUDIES = 'its [policy] has studies = "none", so it takes no study, `where`, `derive` or other `label`'
     STUDY_NOT_APPROVED = "it waits for its operator to approve this study: `secagg-fl approve FOLDER {about}`"
     SMALL_SELECTION = (
-        "the selection would leave, or leave out, fewer of its rows than its [policy] min_rows; widen or "
+        "the selection would leave, or leave out, fewer of its rows than its [policy] min_rows; check the "
+        "spelling of any text, or widen or "
         "narrow `where`"
     )
     NO_STATISTICS = "its [policy] has statistics = false"

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from scipy import special
 
 from secagg_fl.data.datasets import Splits
-from secagg_fl.data.inputs import _as_mistake, _labels_of_rows, _read
+from secagg_fl.data.inputs import as_mistake, labels_of_rows, read_new_rows
 from secagg_fl.data.names import column_name
 from secagg_fl.data.preprocessing import Feature, Preprocessing
 from secagg_fl.data.schema import Finite, Names
@@ -92,8 +92,8 @@ class FittedModel(Document):
             kind="table", features=features, dates=dates, selection=self.selection.to_plain()
         )
         keys = {**keys, "label": None} | ({"query": read_text(file)} if keys.get("url") else {})
-        with _as_mistake():
-            rows = _read(table, None if keys.get("url") else file, keys, warn, labelled=False)
+        with as_mistake():
+            rows = read_new_rows(table, None if keys.get("url") else file, keys, warn, labelled=False)
         assert isinstance(rows, Rows)
         view = StudyView(Splits(rows, None), False, 0, 0, {})
         marked = [v.model_copy(update={"categorical": v.column in levels}) for v in analysis.predictors]
@@ -110,7 +110,7 @@ class FittedModel(Document):
                 warn(note)
             if (is_blank := np.isnan(eta)).any():
                 warn(f"{rows.places(is_blank)}: a value is missing or unknown, so there is no prediction")
-            return _labels_of_rows(rows, rows.unit), {"linear_predictor": eta, **self._on_its_scale(eta)}
+            return labels_of_rows(rows, rows.unit), {"linear_predictor": eta, **self._on_its_scale(eta)}
 
     def _on_its_scale(self, eta: Array) -> dict[str, Array]:
         if isinstance(self.analysis, Cox):

@@ -92,8 +92,6 @@ def run(root, text):
         ("policy.min_workers", "2", "3 or more"),
         ("datasets.d.train", '"gone.npz"', "gone.npz does not exist"),
         ("datasets.d.test", '"net.py"', ".npz"),
-        ("datasets.e.loader", '"gone.py:rows"', "gone.py"),
-        ("datasets.e.loader", '"net.py:fails"', "net.py, line 8"),
         ("trainers.mine", '"net.py:train"', "no function or class named train"),
         ("trainers.mine", '"net.py:Net"', "(model, dataset, task)"),
         ("models.mine", '"broken.py:Net"', "SyntaxError"),
@@ -103,6 +101,14 @@ def run(root, text):
 )
 def test_worker_toml(root, key, value, part):
     assert_refused(serve(root, with_key(WORKER, key, value)), "worker.toml", f"`{key}`", part)
+
+
+@pytest.mark.parametrize(
+    ("loader", "part"), [("gone.py:rows", "gone.py"), ("net.py:fails", "net.py, line 8")]
+)
+def test_the_loader_of_a_workers_only_dataset(root, loader, part):
+    text = with_key(with_key(WORKER, "datasets.d.train", None), "datasets.d.loader", f'"{loader}"')
+    assert_refused(serve(root, text), "worker.toml", "`datasets.d.loader`", part)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,18 @@ async def test_predict_derives_the_columns_and_marks_what_is_missing(federation,
     assert new.chol.isna().any() and list(found.probability_1) == pytest.approx(
         model(x).softmax(1)[:, 1].tolist(), abs=1e-5
     )
-    assert "trained only on rows where `age` is at least 40" in printed.stderr
+    assert re.search(
+        r"lines? \d.*: the model was trained only on rows where `age` is at least 40", printed.stderr
+    )
+    new.drop(columns="sex").to_csv(tmp_path / "new.csv", index=False)
+    without = cli("predict", tmp_path / "r", tmp_path / "new.csv")
+    assert without.stdout == printed.stdout and "trained only on rows where" in without.stderr
+
+
+async def test_a_where_that_leaves_out_nothing_is_told(federation):
+    await start(federation)
+    result = await federation.fit(config(), label="status", where="sex != 'M'")
+    assert "`where` leaves out no row" in told(result)
 
 
 async def test_the_default_features_never_hold_what_the_label_comes_from(federation, tmp_path):
@@ -136,7 +147,8 @@ async def test_the_test_split_does_not_depend_on_the_job(federation):
         ({"label": "hiv"}, "unknown column `hiv` in `label`"),
         ({"features": ["status"]}, "has the label"),
         ({"where": "age + 1"}, "`where` needs a condition"),
-        ({"where": "sex == 1"}, "its column sex holds numbers where"),
+        ({"where": "sex == 1"}, "its column sex and what the job compares it with are not both"),
+        ({"where": "sex == female"}, "Put text in 'quotes'"),
         ({"where": "age = 1"}, "Compare with =="),
         ({"label": None}, "no label of their own"),
     ],

@@ -97,6 +97,8 @@ def test_text_bands_and_dates(tmp_path, text, cells):
         ("a > 1 and a == 'x'", "needs text, but `a` is a number"),
         ("a and b > 1", "Compare it"),
         ("days(a, day)", "list it in `dates`"),
+        ("day > '2022-01-01'", "Write a date as date"),
+        ("day - day", "use days"),
         ("day > 40", "needs a date"),
         ("a < 'x'", "needs a number"),
     ],

@@ -121,6 +121,12 @@ async def test_the_public_shapes_stand_in_for_an_example_also_on_a_resume(federa
     assert len((await federation.fit(config, rounds=2, out=tmp_path / "r")).history) == 2
 
 
+async def test_a_shape_that_the_model_does_not_take_is_named(federation):
+    await federation.start(dealt(torch.ones(len(Y), 3, 7, 7), Y))
+    with pytest.raises(fl.SetupError, match=r"shape, \[3, 7, 7\], did not suit it.*`picture_size`"):
+        await federation.fit(fl.ModelConfig(Branching()))
+
+
 async def test_where_no_shape_is_public_an_example_is_asked_for(federation):
     await federation.start(dealt(image=X, label=Y))
     with pytest.raises(fl.SetupError, match=r"without an `example`: .*test_own_losses.py, line"):

@@ -86,3 +86,11 @@ async def test_dice_and_iou_are_those_of_the_pooled_pixels(federation, loss, cha
         assert [test[f"{name}_{n}"] for n in range(len(expected))] == pytest.approx(list(expected))
         assert test[name] == pytest.approx(expected[1:].mean())
     assert test["loss"] < result.history[0]["test"]["loss"] and "warnings" not in result.history[0]
+
+
+@pytest.mark.slow
+async def test_monais_own_dice_loss_points_to_the_built_in_one(federation):
+    loss = pytest.importorskip("monai.losses").DiceCELoss(**SOFTMAX)
+    await federation.start({name: TensorDataset(torch.ones(4, 1, 5), torch.ones(4, 1, 5)) for name in "abc"})
+    with pytest.raises(fl.SetupError, match='"dice_ce", which equal'):
+        await federation.fit(fl.ModelConfig(nn.Conv1d(1, 3, 1), loss=loss))

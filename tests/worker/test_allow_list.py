@@ -84,7 +84,7 @@ def every_request():
 async def test_under_a_budget_no_task_gives_anything_but_by_private_training(liar, kind, more):
     await liar.start("abc", share=["metrics"], budgets={"d": Budget(epsilon=1.0)})
     reply = await liar.assign("a", kind=kind, metrics=True, **more)
-    if kind == TaskKind.DELIVER:
+    if kind in (TaskKind.DELIVER, TaskKind.SELECT):
         assert reply == m.Ready(fields=())
     else:
         by_policy = (Code.WITHHELD, Code.NEEDS_PRIVACY, Code.NOT_SHARED, Code.UPDATE_NOT_PRIVATE)

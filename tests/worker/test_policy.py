@@ -56,7 +56,7 @@ async def test_a_model_waits_for_approval_and_another_architecture_waits_again(f
         return ["strict" in record["workers"] for record in history]
 
     assert await took_part(linear(), rounds=3, on_round=approve_after_round_2) == [False, False, True]
-    assert "No model waits" in CliRunner().invoke(main, ["approve", folder]).output
+    assert "No model or study waits" in CliRunner().invoke(main, ["approve", folder]).output
     assert await took_part(linear(seed=5)) == [True]
     assert await took_part(nn.Sequential(nn.Linear(5, 3), nn.ReLU())) == [False]
     assert CliRunner().invoke(main, ["approve", folder, "../../identity"]).exit_code == 2

@@ -15,7 +15,7 @@ from secagg_fl.coordinator.federation.selecting import propose_selection
 from secagg_fl.coordinator.federation.sites import Exclusion, RemoteSite
 from secagg_fl.coordinator.fit.noise import with_enough_sites
 from secagg_fl.coordinator.fit.noisy_statistics import StatisticsPurchase
-from secagg_fl.coordinator.fit.rows import at_sites, count_rows, warnings_about
+from secagg_fl.coordinator.fit.rows import at_sites, count_rows, warnings_about, warnings_about_where
 from secagg_fl.coordinator.settings import CoordinatorSettings, FitSettings
 from secagg_fl.data.flow import total_of
 from secagg_fl.data.names import LABEL, code_of
@@ -80,7 +80,9 @@ async def describe_data(file: Path) -> dict[str, Any]:
             federation.progress.warn(note)
         if flows := at_sites(await count_rows(federation, runner.sites)).values():
             statistics["rows_left_out"] = dict(total_of(flows, "left_out"))
-            federation.progress.caveat(*warnings_about(flows))
+            federation.progress.caveat(
+                *warnings_about(flows), *warnings_about_where(federation.selection, flows)
+            )
     left_out = {name: str(why) for name, why in sorted(runner.failures.items())}
     return statistics | {"sites": counted, "left_out": left_out}
 

@@ -15,6 +15,7 @@ from secagg_fl.data import array_faults
 from secagg_fl.data.flow import DOUBTFUL_VALUES, LOST_ROWS, Flow, by_column, faults_in, in_words, total_of
 from secagg_fl.data.images import faults as images
 from secagg_fl.data.preprocessing import Preprocessing
+from secagg_fl.data.selection import SELECTS_ALL, Selection
 from secagg_fl.errors import SetupError
 from secagg_fl.model.config import settings_of
 from secagg_fl.protocol.parameters import Layout
@@ -88,7 +89,7 @@ async def count_rows(
     notes = ["Test rows are not counted, since too few sites have any."] if testing and not splits[1:] else []
     if preprocessing and (careful := [s.name for s in sites if s.info and s.info.require_approval]):
         notes.append(
-            f"Rare classes and categories pass as known at {listed(careful)}, for `require_approval`."
+            f"These counts do not show rare, unlisted values at {listed(careful)}, for `require_approval`."
         )
     counted: Record = {"sites": sorted(total.survivors), "test_sites": testing}
     counted |= {split: rows.read(total, fields, split) for split in splits}
@@ -114,6 +115,11 @@ def warnings_about(flows: Collection[Flow], where: str = "The sites' logs name t
             yield f"{values.total()} {what}: {by_column(values)}, of {used} rows. {where}. {fix}"
     for kind, number in total_of(flows, "images").items():
         yield f"{number} of {used} {_FAULTS[kind][0]}. {where}. {_FAULTS[kind][1]}"
+
+
+def warnings_about_where(selection: Selection | None, flows: Collection[Flow]) -> Iterator[str]:
+    if selection and selection.where and flows and not total_of(flows, "left_out")["not_selected"]:
+        yield SELECTS_ALL
 
 
 @asynccontextmanager
@@ -152,6 +158,7 @@ class RowReport:
         before, counted = self._counted, await self._count_at(sites, agreed, is_scheduled)
         flows = at_sites(counted)
         self._caveat(*warnings_about(flows.values()))
+        self._caveat(*warnings_about_where(self._federation.selection, flows.values()))
         is_comparable = flows and "sites" in before and counted.get("note") == before.get("note")
         if is_comparable and _of_data(counted) != _of_data(before):
             self._caveat(_FLAG_WARNINGS["changed"])

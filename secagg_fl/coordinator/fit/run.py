@@ -132,8 +132,12 @@ class RunOpener:
                 return config, GlobalModel(config)
             except NeedsExample as error:  # for the loss
                 refusal = error
-        if shapes is None or (fitting := of_shapes(config, shapes)) is None:
+        if shapes is None:
             raise refusal
+        if (fitting := of_shapes(config, shapes)) is None:
+            tried = f"A made-up batch of the sites' shape, {list(shapes[0])}, did not suit it"
+            fix = "; if it takes images of another size, set `picture_size`" * (len(shapes[0]) > 2)
+            raise NeedsExample(f"{refusal} {tried}{fix}.") from refusal
         return (config := with_output(fitting)), GlobalModel(config)
 
     def _resume(self, config: ModelConfig, model: GlobalModel) -> Run:

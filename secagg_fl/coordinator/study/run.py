@@ -11,7 +11,7 @@ from secagg_fl.coordinator.study.settings import StudySettings
 from secagg_fl.coordinator.study.sites import FixedSites
 from secagg_fl.data.names import ticked
 from secagg_fl.data.schema import Schema
-from secagg_fl.data.selection import Selection
+from secagg_fl.data.selection import SELECTS_ALL, Selection
 from secagg_fl.errors import JobError, SetupError
 from secagg_fl.runs.state import RunState
 from secagg_fl.settings import unknown
@@ -37,7 +37,7 @@ async def run_study(server: Server, settings: StudySettings) -> StudyReport:
         has_test_rows = study.split == "train" and all(schema.has_test for schema in schemas.values())
         sites, findings = StudySites(partial(fixed.ask, study), study.listed, has_test_rows), {}
         not_selected, has_unread = await sites.sum(FlowStep(analysis=study.analyses[0]))
-        progress.caveat(*[_UNREAD] * has_unread)
+        progress.caveat(*[_UNREAD] * has_unread, *[SELECTS_ALL] * bool(selection.where and not not_selected))
         for analysis in study.analyses:
             try:
                 findings[analysis.name] = found = await analysis.run(sites)

@@ -177,6 +177,12 @@ def _grid_sampler(
     return overload(input, grid, interpolation_mode, padding_mode, align_corners)
 
 
+def _of_one_shape(overload: Any, self: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    """With an empty target, these return memory that they have not written."""
+    require(self.shape == target.shape, "a loss's scores and labels differ in shape")
+    return overload(self, target, *args, **kwargs)
+
+
 def _recurrent(gates: int, overload: Any, *args: Any, **kwargs: Any) -> Any:
     """The kernels rely on nn.LSTM and its kin to have checked the shapes."""
     given = dict(zip((a.name for a in overload._schema.arguments), args, strict=False)) | kwargs
@@ -205,6 +211,8 @@ def _recurrent(gates: int, overload: Any, *args: Any, **kwargs: Any) -> Any:
 _CHECKED: dict[str, Callable[..., Any]] = {
     "_weight_norm": _weight_norm,
     "grid_sampler": _grid_sampler,
+    "binary_cross_entropy": _of_one_shape,
+    "soft_margin_loss": _of_one_shape,
     "scaled_dot_product_attention": guarded.attention,
     **{name: _without_overflow for name in _NAMES if name == "arange" or "pad" in name},
     **{

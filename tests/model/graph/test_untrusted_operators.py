@@ -93,6 +93,15 @@ def test_sampling_never_returns_unwritten_memory(modes):
         rebuild(call)(torch.ones(1, 8, 8, 2))
 
 
+@pytest.mark.parametrize("loss", ["binary_cross_entropy", "soft_margin_loss"])
+def test_a_loss_takes_no_empty_labels_for_its_scores(loss):
+    scores = torch.full((2, 2), 0.5)
+    expected = getattr(torch.nn.functional, loss)(scores, scores)
+    assert rebuild(graph(node(f"aten.{loss}.default", X, X)))(scores) == expected
+    with pytest.raises(GraphError, match="differ in shape"):
+        aten._CHECKED[loss](getattr(torch.ops.aten, loss).default, scores, torch.ones(2, 0, 2))
+
+
 def test_the_fuzzer_would_notice_if_it_did(monkeypatch):
     monkeypatch.delitem(aten._CHECKED, "grid_sampler")
     call = graph(node("aten.grid_sampler.default", X, X, 7, 0, False))
