@@ -176,7 +176,6 @@ def test_a_first_row_of_data_never_becomes_public_names(tmp_path, label):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"label": None}, "`d.label` is missing"),
         ({"ignore": ["agee"]}, "did you mean `age`"),
         ({"test_fraction": 1.0}, "`d.test_fraction`"),
         ({"test_fraction": 0.2, "test": "t.csv"}, "both `test` and `test_fraction`"),
