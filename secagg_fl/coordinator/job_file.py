@@ -111,6 +111,8 @@ def _own_code(config: dict[str, Any], folder: Path, seed: int) -> dict[str, Any]
     torch.manual_seed(seed)  # an example may be random, and a resume must export the same graph
     if "example" in config:
         found["example"] = result_of(str(config["example"]), folder, "config.example")
+        if found["example"] is None:
+            raise SetupError("`config.example` returns nothing. Have it return one small batch.")
     if isinstance(loss, str) and (":" in loss or loss.endswith(".py")):
         found["loss"] = named = resolve(loss, folder, "config.loss")
         if isinstance(named, type) or not (isinstance(named, torch.nn.Module) or signature(named).parameters):

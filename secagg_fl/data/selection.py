@@ -60,6 +60,11 @@ class Selection(Document):
         names = {*schema.columns, *dict(self.derive)} - {label}
         return tuple(sorted(name for name in names if not self.sources([name]) & told))
 
+    def giveaways(self, own_label: str | None) -> list[str]:
+        """The listed features that have in them all that the label comes from."""
+        told = self.sources([self.label or own_label or LABEL])
+        return [name for name in self.features if told and self.sources([name]) >= told]
+
     def check(self, schema: Schema) -> dict[str, Type]:
         """Returns what its columns must hold, and raises SetupError for what a schema shows to be wrong."""
         if schema.kind != "table":

@@ -16,7 +16,7 @@ from secagg_fl.model.graph import Arguments
 from secagg_fl.model.graph.exporting.exporter import undisturbed
 from secagg_fl.model.losses import LOSSES, Output
 from secagg_fl.model.outputs import loss_in, scores_in
-from secagg_fl.model.own_loss import takes_classes
+from secagg_fl.model.own_loss import require_a_mean, takes_classes
 from secagg_fl.model.state import duplicate
 from secagg_fl.references import describe_error
 
@@ -100,6 +100,8 @@ def of_shapes(config: ModelConfig, shapes: Sequence[Sequence[int]]) -> ModelConf
 
 def with_output(config: ModelConfig) -> ModelConfig:
     """Sets `output` for a loss that is not built in, where a trial shows it."""
+    if callable(config.loss):
+        require_a_mean(config.loss)
     if config.output or not LOSSES[config.loss_name].takes_output:
         return config
     example = Example.of(config) if isinstance(config.model, torch.nn.Module) else None

@@ -87,6 +87,23 @@ def takes_classes(loss: Callable[..., Any]) -> bool:
     return False
 
 
+def require_a_mean(loss: Callable[..., Any]) -> None:
+    """At a site, this mistake could be told only in its log."""
+    scores, labels, shapes = torch.full((_ROWS, 3), 0.3), torch.arange(_ROWS) % 2, set()
+    one, floats = scores[:, :1], labels.float()
+    for trial in (
+        (scores, labels),
+        (scores, scores),
+        (one, floats[:, None]),
+        (one[:, 0], floats),
+        (one, floats),
+    ):
+        with suppress(Exception), torch.random.fork_rng([]), torch.no_grad():
+            shapes.add(as_module(loss)(*trial).shape[:1])
+    if shapes == {(_ROWS,)}:
+        raise SetupError("`loss` gives a value for each row. Have it return one number, their mean.")
+
+
 def describe_loss(loss: Callable[..., Any], example: tuple[Any, Tensor] | None) -> tuple[bytes, bytes]:
     """Its graph, and the values of its tensors. `example` is an output and its labels."""
     module, arguments = as_module(loss).cpu(), None

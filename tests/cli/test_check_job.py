@@ -56,7 +56,7 @@ def test_each_problem_is_named_with_its_fix(sites, tmp_path):
     assert len(found.splitlines()) == 6 and "ready: 3 of 9" in result.stdout
     assert row_of(down, result).startswith(f"{down} no - ")
     assert row_of(stranger, result).startswith(f"{stranger} yes no ")
-    assert "fails min_workers 3, needs approval" in row_of("shy", result)
+    assert "not tried min_workers 3, needs approval" in row_of("shy", result)
 
 
 def test_with_two_sites_it_says_what_it_could_not_try(sites, tmp_path):

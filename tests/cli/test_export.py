@@ -113,6 +113,15 @@ async def test_a_site_model_is_served_by_its_own_class(federation, tmp_path, as_
     assert len(cli("predict", run, tmp_path / "new.npz", *own).stdout.splitlines()) == 3
 
 
+def test_an_example_that_returns_nothing_is_named(tmp_path):
+    (tmp_path / "net.py").write_text("def batch():\n    pass\n")
+    (job := tmp_path / "job.toml").write_text(
+        'listen = "127.0.0.1:0"\ndataset = "d"\nrounds = 1\n'
+        '[config]\nmodel = "linear"\nexample = "net.py:batch"\n'
+    )
+    assert_refused(cli("run", job), "`config.example` returns nothing")
+
+
 def test_a_job_file_names_its_example_its_loss_and_its_scorer(tmp_path):
     code = (
         NET

@@ -114,10 +114,12 @@ async def test_predict_derives_the_columns_and_marks_what_is_missing(federation,
     assert without.stdout == printed.stdout and "trained only on rows where" in without.stderr
 
 
-async def test_a_where_that_leaves_out_nothing_is_told(federation):
+async def test_a_where_that_leaves_out_nothing_and_a_feature_made_of_the_label_are_told(federation):
     await start(federation)
-    result = await federation.fit(config(), label="status", where="sex != 'M'")
+    keys = {"derive": {"lives": "status == 'alive'"}, "features": ["age", "lives"]}
+    result = await federation.fit(config(), label="status", where="sex != 'M'", **keys)
     assert "`where` leaves out no row" in told(result)
+    assert re.findall(r"feature `(\w+)` comes from the same columns", told(result)) == ["lives"]
 
 
 async def test_the_default_features_never_hold_what_the_label_comes_from(federation, tmp_path):

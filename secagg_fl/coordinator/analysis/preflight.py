@@ -229,7 +229,8 @@ class _Check:
         to_come = settings.rounds - rounds_done
         for site in sites:
             finding = self.found.sites[site.name]
-            finding.batch_runs = site in answers
+            is_waiting = site.name in failures and failures[site.name].code is Code.NOT_APPROVED
+            finding.batch_runs = None if is_waiting else site in answers
             metrics = dict(answers[site].metrics) if site in answers else {}
             self._federation.progress.caveat(*doubts_in(metrics))
             finding.affordable_rounds = rounds = metrics.get(AFFORDABLE_ROUNDS)

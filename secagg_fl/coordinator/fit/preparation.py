@@ -11,6 +11,7 @@ from secagg_fl.coordinator.fit.noisy_statistics import StatisticsPurchase
 from secagg_fl.coordinator.fit.run import KINDS_OF_FILES, Run
 from secagg_fl.coordinator.fit.warm_start import WarmStart
 from secagg_fl.coordinator.settings import FitSettings
+from secagg_fl.data.names import ticked
 from secagg_fl.data.preprocessing import Note, Preprocessing
 from secagg_fl.data.schema import Schema
 from secagg_fl.errors import SetupError
@@ -40,6 +41,9 @@ async def fit_preprocessing(
 ) -> Preprocessing:
     selection, changes = runner.federation.selection, dict[str, Any]()
     if selection:
+        labels = {schema.label for schema in schemas_of(runner.sites).values()}
+        for name in sorted({name for label in labels for name in selection.giveaways(label)}):
+            warn(f"the feature {ticked(name)} comes from the same columns as the label, and may give it away")
         inputs = {name for schema in runner.schemas.values() for name in schema.columns}
         bands = {name: those for name, those in selection.categories().items() if name in inputs}
         settings = settings.model_copy(update={"categories": bands | settings.categories})

@@ -35,8 +35,11 @@ class Metric(NamedTuple):
 
 
 _KNOWN = {  # the most telling first
-    "dice": Metric("Dice", "The overlap with the real masks, as a mean over the classes. 1 is perfect."),
-    "iou": Metric("IoU", "That overlap over the union, as a mean over the classes. 1 is perfect."),
+    "dice": Metric(
+        "Dice",
+        "The overlap with the real masks, as a mean over the classes but any background. 1 is perfect.",
+    ),
+    "iou": Metric("IoU", "That overlap over the union, as a mean over the same classes. 1 is perfect."),
     "perplexity": Metric(
         "Perplexity", "Among how many tokens the model is in effect guessing. 1 is perfect."
     ),
