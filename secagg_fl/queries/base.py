@@ -98,11 +98,11 @@ class TableView:
             and (held >= self.min_rows or (has_plain and re.fullmatch(r"-?\d+", key) and int(key) in plain))
         }
 
-    def common_values(self, name: str) -> list[str]:
-        """Classes keep their capitals, for reports and predictions."""
+    def common_values(self, name: str, spelled: bool = False) -> list[str]:
+        """Classes, and what is to be `spelled`, keep their capitals, for reports and predictions."""
         common = self.common(name)
         spellings = {}
-        if name == LABEL and (column := self.column(name)).is_text:
+        if (spelled or name == LABEL) and (column := self.column(name)).is_text:
             uses = np.bincount(column.codes[column.codes >= 0], minlength=len(column.words))
             for count, word in sorted(zip(uses.tolist(), column.words, strict=True)):
                 if count and word.isprintable() and len(word.encode()) <= LONGEST_KEY:

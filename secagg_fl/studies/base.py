@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from secagg_fl.data.datasets import Splits
-from secagg_fl.data.names import LABEL, column_name, ticked
+from secagg_fl.data.names import LABEL, code_of, column_name, ticked
 from secagg_fl.data.schema import Text
 from secagg_fl.data.tables.columns import Array, Column
 from secagg_fl.errors import JobError
@@ -58,7 +58,7 @@ class StudyView(TableView):
         if not (variable.categorical or column.is_text):
             return np.full(len(column), -1)
         approved = self._listed.get(variable.column, levels)  # so that no other can be guessed
-        return column.looked_up({level: n if level in approved else -1 for n, level in enumerate(levels)})
+        return column.looked_up({code_of(v): n if v in approved else -1 for n, v in enumerate(levels)})
 
     def of(self, splits: Splits) -> "StudyView":
         return StudyView(splits, False, self.min_rows, self._fewest, self._listed)
@@ -178,7 +178,7 @@ class LevelsStep(StudyStep[list[tuple[int, str]] | None]):
             place.to_bytes(2) + value.encode()
             for place, variable in enumerate(self.analysis.variables)
             if variable.categorical or view.column(variable.name).is_text
-            for value in view.common(variable.column)
+            for value in view.common_values(variable.column, spelled=True)
         )
         return union.encode(entries, self.cells)
 
@@ -260,7 +260,9 @@ class StudySites(NamedTuple):
             raise AnalysisFailed("its columns have too many categories. List them under `categories`.")
         levels = {}
         for place, variable in enumerate(analysis.variables):
-            found = in_key_order({value: value for at, value in sorted(entries) if at == place})
+            found = in_key_order(
+                {code_of(value): value for at, value in sorted(entries)[::-1] if at == place}
+            )
             if variable.column in columns:
                 if not 0 < len(found) <= MAX_LEVELS:
                     raise AnalysisFailed(
@@ -284,6 +286,6 @@ def large_groups(
         raise AnalysisFailed(f"no group has {SMALL} rows. Choose another `by`.")
     if by is None:
         return ["all"], kept, []
-    names = [f"{by} = all" if groups[place] == "all" else groups[place] for place in kept]
+    names = [f"{by} = {name}" if name.lower() == "all" else name for name in (groups[n] for n in kept)]
     warning = f"a group of {ticked(by)} has fewer than {SMALL} rows, and is left out of every figure"
     return ["all", *names], kept, [warning] * bool(sizes.sum() > sizes[kept].sum())

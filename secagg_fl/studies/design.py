@@ -215,7 +215,8 @@ def _reference_first(variable: Variable, levels: tuple[str, ...]) -> tuple[str, 
         raise AnalysisFailed(f"{ticked(variable.name)} has one category in the complete rows. Leave it out.")
     if (given := variable.reference) is None:
         return levels
-    if (reference := code_of(given) if code_of(given) in levels else key_of(given)) not in levels:
+    by_code = {code_of(level): level for level in levels}
+    if (reference := by_code.get(code_of(given), by_code.get(key_of(given)))) is None:
         raise AnalysisFailed(
             f"the reference {quoted(given)} is not a category of {ticked(variable.name)} in the complete "
             f"rows. Choose one of {listed(map(quoted, levels))}."

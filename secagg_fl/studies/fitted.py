@@ -11,7 +11,7 @@ from scipy import special
 
 from secagg_fl.data.datasets import Splits
 from secagg_fl.data.inputs import as_mistake, labels_of_rows, read_new_rows
-from secagg_fl.data.names import column_name
+from secagg_fl.data.names import code_of, column_name
 from secagg_fl.data.preprocessing import Feature, Preprocessing
 from secagg_fl.data.schema import Finite, Names
 from secagg_fl.data.selection import Selection
@@ -86,7 +86,8 @@ class FittedModel(Document):
         offset = [column_name(analysis.offset)] if isinstance(analysis, Glm) and analysis.offset else []
         if not (names := dict.fromkeys([*(v.column for v in analysis.predictors), *offset])):
             raise SetupError("this model has only its intercept, so it predicts the same for every row.")
-        features = tuple(Feature(name=name, categories=levels.get(name)) for name in names)
+        codes = {name: tuple(map(code_of, those)) for name, those in levels.items()}
+        features = tuple(Feature(name=name, categories=codes.get(name)) for name in names)
         dates = tuple(self.selection.sources(names).intersection(self.dates))
         table = Preprocessing(
             kind="table", features=features, dates=dates, selection=self.selection.to_plain()

@@ -291,3 +291,17 @@ def test_a_site_whose_sums_overflow_drowns_the_others(tmp_path):
     first, second = step.compute(view), step.compute(view)
     assert step.decode(first) == (200, None)
     assert all(abs(a - b) > 2**70 for a, b in zip(first[2:], second[2:], strict=True))
+
+
+@pytest.mark.parametrize("listed", [None, {"arm": ("Placebo", "Drug A", "IIIb")}])
+async def test_categories_keep_their_capitals_and_match_whatever_they_are(tmp_path, listed):
+    clean = FRAME.assign(arm=FRAME.arm.map({"a": "Placebo", "b": "Drug A", "c": "IIIb"}))
+    saved = clean.assign(arm=clean.arm.where(clean.site > 0, clean.arm.str.lower()))
+
+    found = await analyse(glm("ill ~ C(arm, ref='placebo')"), saved, tmp_path, listed)
+
+    fit = smf.logit("ill ~ C(arm, Treatment('Placebo'))", clean).fit(disp=0)
+    names = ["Intercept", "C(arm)[T.Drug A]", "C(arm)[T.IIIb]"]
+    assert column(found, "estimate", names) == approx(fit.params.to_numpy())
+    counted = await analyse(table1(["age"], "arm"), saved, tmp_path, listed)
+    assert counted["groups"] == {"all": len(clean), **clean.arm.value_counts()}

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from secagg_fl.coordinator.federation.federation import FederationSettings
 from secagg_fl.coordinator.settings import CoordinatorSettings, OptionalPath, PathLike
-from secagg_fl.data.names import column_name, keys_of
+from secagg_fl.data.names import column_name, keys_of, tidy
 from secagg_fl.data.options import DataOptions
 from secagg_fl.errors import SetupError
 from secagg_fl.protocol.parameters import MIN_SITES
@@ -109,7 +109,7 @@ class StudySettings(FederationSettings):
         """A dot in a formula stands for `columns`."""
         listed = DataOptions.checked({"categories": self.categories}).categories
         categories = [
-            ListedCategories.checked({"column": name, "levels": keys_of(levels)}, "categories.")
+            ListedCategories.checked({"column": name, "levels": _spelled(levels)}, "categories.")
             for name, levels in listed.items()
         ]
         analyses = [_analysis(name, keys, columns) for name, keys in self.analyses.items()]
@@ -159,3 +159,9 @@ def read_study(path: Path) -> StudyFile:
             values[key] = str(path.parent / Path(values[key]).expanduser())
     with blaming(path):
         return StudyFile.checked(values)
+
+
+def _spelled(levels: Sequence[Any]) -> list[str]:
+    """Their keys, with the capitals that the study gives them."""
+    texts = (tidy(level) if isinstance(level, str) else "" for level in levels)
+    return [text if text.lower() == key else key for text, key in zip(texts, keys_of(levels), strict=True)]
