@@ -14,6 +14,7 @@ from unittest import mock
 import secagg_fl as fl
 from benchmarks import process
 from benchmarks.workload import HUB
+from secagg_fl.tasks import evaluate
 from secagg_fl.training import loop
 from secagg_fl.transport import messages, trust
 from secagg_fl.transport.websocket import WebSocketLink
@@ -67,8 +68,8 @@ class SiteHost:
         self._patches.enter_context(mock.patch.object(WebSocketLink, "send", send_or_vanish))
 
     def time_computing(self):
-        for name in ("train", "score"):
-            self._patches.enter_context(mock.patch.object(loop, name, self._timed(getattr(loop, name))))
+        for module, name in ((loop, "train"), (evaluate, "score")):
+            self._patches.enter_context(mock.patch.object(module, name, self._timed(getattr(module, name))))
 
     def computed(self):
         """How long each call of the built-in training and scoring took since this was last asked."""

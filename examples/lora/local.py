@@ -17,9 +17,12 @@ def as_batch(texts, labels):
     return {**tokenizer(texts, return_tensors="pt", **keys), "labels": torch.tensor(labels)}
 
 
-def read_tokens(path):
-    with path.open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file))
+def read_tokens(*paths):
+    """All are padded to one length."""
+    rows = []
+    for path in paths:
+        with path.open(encoding="utf-8", newline="") as file:
+            rows += csv.DictReader(file)
     return StackDataset(**as_batch([row["text"] for row in rows], [int(row["label"]) for row in rows]))
 
 

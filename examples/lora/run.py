@@ -11,7 +11,6 @@ import torch
 from local import BASE, as_batch, read_tokens
 from made_up import made_up_sentences
 from peft import LoraConfig, get_peft_model
-from torch.utils.data import ConcatDataset
 from transformers import AutoModelForSequenceClassification
 
 import secagg_fl as fl
@@ -84,7 +83,7 @@ async def fit(root, addresses, classes, rounds, epsilon):
     if epsilon:
         config.privacy = {"epsilon": epsilon}
         # A site with a budget gives no scores. Here the test files stand in for public sentences.
-        keys["holdout"] = ConcatDataset(read_tokens(root / site / "test.csv") for site in SITES)
+        keys["holdout"] = read_tokens(*(root / site / "test.csv" for site in SITES))
     async with fl.Coordinator(root / "hub", workers=addresses) as coordinator:
         return await coordinator.fit(config, dataset="sentences", rounds=rounds, out=root / "run", **keys)
 

@@ -24,12 +24,17 @@ def members(root):
     return root
 
 
+def without_newer_scores(text):
+    newer = ("specificity", "npv", "brier", "intervals")
+    return json.loads(text, object_hook=lambda found: {k: v for k, v in found.items() if k not in newer})
+
+
 def contents(out):
-    """All that a run holds, but for its id, its release, its times, and what telling of its rows adds."""
+    """All that a run holds, but for its id, its release, its times, and the counts and scores added since."""
     with safe_open(out / "checkpoint.safetensors", "np") as file:
-        header = json.loads(file.metadata()["secagg_fl"])
+        header = without_newer_scores(file.metadata()["secagg_fl"])
         tensors = {name: file.get_tensor(name) for name in set(file.keys()) - {"history"}}
-    history = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    history = [without_newer_scores(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     apart = dict.fromkeys(["seconds", "bytes", "rows"])
     return {
         "model": (out / "model.safetensors").read_bytes(),

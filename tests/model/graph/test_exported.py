@@ -1,6 +1,7 @@
 """What the tracer refuses travels by torch.export: unchanged, or not at all."""
 
 import copy
+import gc
 import inspect
 import itertools
 import random
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from secagg_fl.errors import SetupError
 from secagg_fl.model.graph import NeedsExample, describe, graph_of, read_only_tensors, summarise
 from secagg_fl.model.graph.exporting import translation
+from secagg_fl.model.graph.exporting.watching import check_forward
 from tests.cli.commands import REPOSITORY
 from tests.model.graph.exported_zoo import EXPORTED, Attention, Pictures, example_of, tokens
 from tests.model.graph.helpers import observe, send
@@ -204,6 +206,25 @@ def test_what_export_would_freeze_or_get_wrong_is_refused_at_its_line(cause, bod
     spans = [inspect.getsourcelines(function) for function in (body, Net.forward)]
     places = [f"{__file__}, line {first + n}:" for lines, first in spans for n in range(len(lines))]
     assert any(place in str(caught.value) for place in places)
+
+
+COLLECTIONS = 0
+
+
+def count_collections(*_):
+    globals()["COLLECTIONS"] += 1
+
+
+def test_what_the_garbage_collector_calls_is_no_part_of_forward():
+    before = gc.get_threshold()
+    gc.callbacks.append(count_collections)
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        check_forward(Pictures(), example_of([torch.ones(2, 1, 8, 8)]))
+    finally:
+        gc.set_threshold(*before)
+        gc.callbacks.remove(count_collections)
+    assert COLLECTIONS and gc.isenabled()
 
 
 def test_a_backward_hook_is_refused():

@@ -1,5 +1,6 @@
 """Runs forward for real, and refuses what torch.export would freeze or get wrong without a word."""
 
+import gc
 import random
 import sys
 import traceback
@@ -80,13 +81,16 @@ def _watching() -> Iterator[dict[str, dict[str, Any]]]:
     def note_own_gradient(_: str) -> Any:
         found.append(f"{users_line(traceback.walk_stack(sys._getframe()))}{_OWN_GRADIENT}")
 
-    earlier = sys.getprofile()
+    earlier, was_collecting = sys.getprofile(), gc.isenabled()
+    gc.disable()  # or its callbacks and other code's finalisers would pass for part of forward
     sys.setprofile(see)
     try:
         with no_custom_gradients(note_own_gradient):
             yield spaces
     finally:
         sys.setprofile(earlier)
+        if was_collecting:
+            gc.enable()
     if found:
         raise Untraceable(found[0])
 
