@@ -441,7 +441,8 @@ async def test_a_sum_that_is_unmasked_behind_a_sites_back_is_in_its_audit_log(tr
 
 async def test_a_site_enters_no_sum_that_it_cannot_record(trained):
     sum_ = await trained.sum().step()
-    (trained.root / "a").rename(trained.root / "moved")
+    (log := trained.root / "a/audit.jsonl").unlink()
+    log.mkdir()
     assert (await sum_.send("a", sum_.upload("a"))).code == Code.NO_AUDIT_LOG.name
     assert (await sum_.send("a", sum_.confirm(survivors="abcde"))).code == Code.OUT_OF_ORDER.name
 

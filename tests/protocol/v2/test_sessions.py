@@ -140,7 +140,8 @@ async def test_trust_is_read_again_for_each_sum_and_never_holds_the_coordinator(
 
 
 async def test_a_site_sends_nothing_to_a_sum_that_it_cannot_record(trained):
-    (trained.root / "a").rename(trained.root / "moved")
+    (log := trained.root / "a/audit.jsonl").unlink()
+    log.mkdir()
     assert await trained.upload("a", trained.params()) == refusal(Code.NO_AUDIT_LOG)
 
 
