@@ -5,7 +5,7 @@ import re
 import sys
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -41,16 +41,12 @@ def run_prediction(
     if fitted := FittedModel.find(run):
         return _write(_fitted_table(fitted, file, keys), out)
     portable = read_portable(run, result_of(model, Path(), "--model") if model else None)
-    if "missing" in keys:
-        known = (
-            [feature.name for feature in portable.preprocessing.features] if portable.preprocessing else []
-        )
-        keys = {**keys, "missing": [_by_column(value, known) for value in keys["missing"]]}
-    try:
+    known = [feature.name for feature in portable.preprocessing.features] if portable.preprocessing else []
+    with _naming_flags():
         named = _named_arrays(portable, file)
-        inputs = _by_number(named) if named else read_inputs(portable.preprocessing, file, **keys)
-    except SetupError as error:
-        raise SetupError(_KEY.sub(_as_flag, str(error))) from None
+        inputs = (
+            _by_number(named) if named else read_inputs(portable.preprocessing, file, **_as_keys(keys, known))
+        )
     for note in inputs.notes:
         _warn(note)
     if not len(inputs):
@@ -59,15 +55,25 @@ def run_prediction(
 
 
 def _fitted_table(fitted: FittedModel, file: Path, keys: Mapping[str, Any]) -> Iterator[Sequence[object]]:
-    if "missing" in keys:
-        known = fitted.selection.sources([variable.column for variable in fitted.analysis.variables])
-        keys = {**keys, "missing": [_by_column(value, known) for value in keys["missing"]]}
-    try:
-        labels, values = fitted.predict(file, keys, _warn)
-    except SetupError as error:
-        raise SetupError(_KEY.sub(_as_flag, str(error))) from None
+    known = fitted.selection.sources([variable.column for variable in fitted.analysis.variables])
+    with _naming_flags():
+        labels, values = fitted.predict(file, _as_keys(keys, known), _warn)
     cells = (["" if math.isnan(v) else f"{v:.8g}" for v in each.tolist()] for each in values.values())
     return chain([[*_apart_from([*values], labels), *values]], zip(*labels.values(), *cells, strict=True))
+
+
+def _as_keys(flags: Mapping[str, Any], known: Collection[str]) -> Mapping[str, Any]:
+    if "missing" not in flags:
+        return flags
+    return {**flags, "missing": [_by_column(value, known) for value in flags["missing"]]}
+
+
+@contextmanager
+def _naming_flags() -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(_KEY.sub(_as_flag, str(error))) from None
 
 
 def _warn(note: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from secagg_fl.data.evaluation import absent_values, evaluate, of_another_type
+from secagg_fl.data.expression_values import absent_values, evaluate, of_another_type
 from secagg_fl.data.expressions import Types, columns_in, parse
 from secagg_fl.data.names import LABEL, PLAIN_NUMBER, key_of, quoted, ticked
 from secagg_fl.data.options import Source

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 from secagg_fl.data import array_faults
 from secagg_fl.data.datasets import Dataset, Splits, left_out_of, load
-from secagg_fl.data.evaluation import evaluate, of_another_type
+from secagg_fl.data.expression_values import evaluate, of_another_type
 from secagg_fl.data.expressions import columns_in, in_words
 from secagg_fl.data.flow import Flow, flow_of
 from secagg_fl.data.images.faults import ImageRows

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import AfterValidator, Field, PlainValidator
 
 from secagg_fl.data import expressions
-from secagg_fl.data.evaluation import evaluate
+from secagg_fl.data.expression_values import evaluate
 from secagg_fl.data.expressions import Expression, Type, Types, columns_in, in_words
 from secagg_fl.data.names import LABEL, ticked
 from secagg_fl.data.options import MOST_DERIVED, ColumnName, ColumnNames, Derive, Parsable

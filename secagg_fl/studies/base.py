@@ -25,6 +25,7 @@ MAX_LEVELS = 100
 SMALL = 5  # no count from 1 to one less than this is published
 BINARY: tuple[str, ...] = ("0", "1")
 Levels = dict[Text, Annotated[tuple[Text, ...], Field(max_length=MAX_LEVELS)]]  # by column
+Groups = Annotated[tuple[Text, ...], Field(min_length=1, max_length=MAX_LEVELS)]  # the categories of `by`
 Findings = dict[str, Any]
 _T = TypeVar("_T")
 
@@ -214,6 +215,9 @@ class Survey(NamedTuple):
     rows: int
     content: dict[str, Content]
     levels: dict[str, tuple[str, ...]]  # of the categorical ones
+
+    def groups(self, by: str | None) -> tuple[str, ...]:
+        return self.levels[column_name(by)] if by else ("all",)
 
     def require_numbers(self, name: str, *, binary: bool = False) -> None:
         content = self.content[column_name(name)]

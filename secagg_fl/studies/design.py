@@ -1,6 +1,7 @@
 """The design matrix of a regression: its columns, their pooled moments, and a site's rows of it."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from itertools import islice, product
@@ -27,9 +28,9 @@ class Regression(Analysis):
     terms: Terms
 
     @property
+    @abstractmethod
     def outcomes(self) -> tuple[str, ...]:
         """The columns of numbers beside the terms."""
-        raise NotImplementedError
 
     def is_invalid(self, outcomes: Array) -> bool:
         return False

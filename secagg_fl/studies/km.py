@@ -1,24 +1,22 @@
 """Kaplan-Meier curves and the log-rank test, from pooled counts of events on a public grid of times."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field
 from scipy import special
 
-from secagg_fl.data.names import column_name, ticked
-from secagg_fl.data.schema import Text
+from secagg_fl.data.names import ticked
 from secagg_fl.data.tables.columns import Array
 from secagg_fl.queries import union
 from secagg_fl.queries.base import MAX_FIELDS
 from secagg_fl.settings import AboveZero, Name, Positive
 from secagg_fl.studies.base import (
     COMMON_STEPS,
-    MAX_LEVELS,
     Analysis,
     AnalysisFailed,
     Findings,
+    Groups,
     StudySites,
     StudyStep,
     StudyView,
@@ -36,7 +34,7 @@ class TimesStep(StudyStep[tuple[Array, bool, bool]]):
 
     topic = "times"
     what = "for each group and each step of time, how many of its rows had the event or were censored"
-    groups: Annotated[tuple[Text, ...], Field(min_length=1, max_length=MAX_LEVELS)]
+    groups: Groups
     times: Positive
 
     @property
@@ -91,7 +89,7 @@ class KaplanMeier(Analysis):
         survey = await sites.survey(self)
         survey.require_numbers(self.time)
         survey.require_numbers(self.event, binary=True)
-        groups = survey.levels[column_name(self.by)] if self.by else ("all",)
+        groups = survey.groups(self.by)
         most = (MAX_FIELDS - 2) // (2 * len(groups))
         for times in sorted({min(size, most) for size in (128, 512, 2048, most)}):
             step = TimesStep(analysis=self, groups=groups, times=times)

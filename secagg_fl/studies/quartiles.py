@@ -9,10 +9,10 @@ from typing import Annotated, NamedTuple, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from secagg_fl.data.schema import Finite, Text
+from secagg_fl.data.schema import Finite
 from secagg_fl.queries.base import MAX_FIELDS
 from secagg_fl.settings import Whole
-from secagg_fl.studies.base import MAX_LEVELS, Analysis, StudySites, StudyStep, StudyView, groups_of
+from secagg_fl.studies.base import Analysis, Groups, StudySites, StudyStep, StudyView, groups_of
 
 _CUTS = 8
 MAX_MARKS = 6 * (_CUTS - 1)  # each quartile lies between two values
@@ -33,7 +33,7 @@ class RanksStep(StudyStep[list[list[int]]]):
 
     topic = "ranks"
     what = "for each group and column, how many values are at or below given numbers, to find quartiles"
-    groups: Annotated[tuple[Text, ...], Field(min_length=1, max_length=MAX_LEVELS)]
+    groups: Groups
     cells: Annotated[tuple[tuple[Whole, Whole], ...], Field(max_length=MAX_FIELDS // MAX_MARKS)]
     marks: tuple[Annotated[tuple[Finite, ...], Field(max_length=MAX_MARKS)], ...]
 

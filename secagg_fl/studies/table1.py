@@ -9,8 +9,6 @@ import numpy as np
 from pydantic import Field, model_validator
 from scipy import special
 
-from secagg_fl.data.names import column_name
-from secagg_fl.data.schema import Text
 from secagg_fl.data.tables.columns import Array
 from secagg_fl.queries.base import MAX_FIELDS
 from secagg_fl.queries.summary import MOMENTS_WIDTH, decode_moments
@@ -18,10 +16,10 @@ from secagg_fl.settings import Name
 from secagg_fl.studies.base import (
     BINARY,
     COMMON_STEPS,
-    MAX_LEVELS,
     Analysis,
     AnalysisFailed,
     Findings,
+    Groups,
     Levels,
     StudySites,
     StudyStep,
@@ -40,7 +38,7 @@ class SummaryStep(StudyStep[dict[str, list[list[int]]]]):
 
     topic = "summary"
     what = "for each group and column, the missing values, and each category's count or the mean and spread"
-    groups: Annotated[tuple[Text, ...], Field(min_length=1, max_length=MAX_LEVELS)]
+    groups: Groups
     levels: Annotated[Levels, Field(max_length=MAX_TERMS)] = Field(default_factory=dict)
 
     @property
@@ -100,7 +98,7 @@ class Table1(Analysis):
 
     async def run(self, sites: StudySites) -> Findings:
         survey = await sites.survey(self)
-        groups = survey.levels[column_name(self.by)] if self.by else ("all",)
+        groups = survey.groups(self.by)
         levels = {v.column: BINARY for v in self.columns if survey.content[v.column].is_binary}
         levels |= {v.column: survey.levels[v.column] for v in self.columns if v.column in survey.levels}
         widest = sum(2 + len(levels[v.column]) if v.column in levels else MAX_MARKS for v in self.columns)

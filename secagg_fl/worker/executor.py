@@ -35,8 +35,8 @@ from secagg_fl.transport import messages as m
 from secagg_fl.transport.blobs import Raw
 from secagg_fl.worker.model_cache import ModelCache
 from secagg_fl.worker.policy import admit, check_answer, read_config
+from secagg_fl.worker.selections import Selections
 from secagg_fl.worker.site import Site, look_up
-from secagg_fl.worker.studies import Selections
 from secagg_fl.worker.study_steps import StudySteps
 
 HANDLERS: dict[str, TaskHandler] = {

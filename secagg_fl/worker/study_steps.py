@@ -10,8 +10,8 @@ from secagg_fl.studies.study import Study, StudyTask
 from secagg_fl.tasks.request import Request
 from secagg_fl.text import os_reason
 from secagg_fl.worker.approvals import SHORT_ID
+from secagg_fl.worker.selections import Selections, checked_types, require_approval
 from secagg_fl.worker.site import Site
-from secagg_fl.worker.studies import Selections, checked_types, require_approval
 
 
 class StudySteps:

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from secagg_fl.data.datasets import load
-from secagg_fl.data.evaluation import evaluate
+from secagg_fl.data.expression_values import evaluate
 from secagg_fl.data.expressions import Types, checked, in_words, parse
 from secagg_fl.data.tables.columns import Column
 

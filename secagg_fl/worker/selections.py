@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from secagg_fl.data.datasets import Splits
-from secagg_fl.data.evaluation import absent_values, of_another_type
+from secagg_fl.data.expression_values import absent_values, of_another_type
 from secagg_fl.data.expressions import Type
 from secagg_fl.data.schema import Schema
 from secagg_fl.data.selection import Selection
