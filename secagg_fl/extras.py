@@ -6,6 +6,7 @@ from secagg_fl.errors import SetupError
 
 _MODULES = {"onnx": "onnxruntime onnxscript", "parquet": "pyarrow", "privacy": "opacus", "ray": "ray"}
 _MODULES |= {"database": "sqlalchemy", "dicom": "pydicom", "nifti": "nibabel", "readstat": "pyreadstat"}
+_MODULES |= {"prometheus": "prometheus_client"}
 
 
 def has_extra(extra: str) -> bool:

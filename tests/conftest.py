@@ -1,5 +1,9 @@
+import asyncio
 import gc
 import logging
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +12,7 @@ from hypothesis import settings
 from secagg_fl.coordinator.federation.sites import RemoteSite
 from secagg_fl.coordinator.fit import job
 from secagg_fl.transport import websocket
+from secagg_fl.worker import session
 from tests.faults.relayed import Relayed
 from tests.federation import Federation
 from tests.protocol.liar import Liar
@@ -125,3 +130,17 @@ async def liar(tmp_path):
     made = Liar(tmp_path)
     yield made
     await made.close()
+
+
+@pytest.fixture
+def own_threads(monkeypatch):
+    """Each session works on a thread of its own, so that a task which is held up holds up no other member."""
+    threads = defaultdict(lambda: ThreadPoolExecutor(1))
+
+    def run(function, *arguments):
+        return asyncio.wrap_future(threads[getattr(function, "__self__", None)].submit(function, *arguments))
+
+    monkeypatch.setattr(session, "torch_thread", SimpleNamespace(run=run, is_held_by_abandoned_work=bool))
+    yield
+    for thread in threads.values():
+        thread.shutdown(wait=False)

@@ -15,6 +15,7 @@ import click
 
 from secagg_fl.errors import SetupError
 from secagg_fl.exits import reporting_errors, run_until_stopped, stop_when_stdin_closes
+from secagg_fl.extras import require_extra
 from secagg_fl.version import __version__
 
 _PATH = click.Path(path_type=Path)
@@ -245,6 +246,37 @@ def _export(run: Path, file: Path, model: str | None, example: str | None) -> No
     from secagg_fl.cli.export import export_model
 
     export_model(run, file, model, example)
+
+
+@main.command("status")
+@click.argument("folder", type=_PATH)
+@_JSON
+@click.option("--prometheus", metavar="[HOST:]PORT", help="Serve it as metrics, by default on loopback.")
+def _status(folder: Path, as_json: bool, prometheus: str | None) -> None:
+    """Show what a running site or coordinator is doing.
+
+    It exits 0 if all is well, 1 if something is wrong, and 3 if nothing runs.
+    """
+    folder = folder.parent if folder.is_file() else folder
+    if prometheus is not None:
+        if as_json:
+            raise SetupError("--json prints the status once, and --prometheus serves it. Choose one.")
+        require_extra("prometheus", "--prometheus")
+        from secagg_fl.cli.prometheus import serve_metrics
+
+        return run_until_stopped(lambda: serve_metrics(folder, prometheus))
+    from secagg_fl.cli.status import show_status
+
+    raise click.exceptions.Exit(show_status(folder, as_json))
+
+
+@main.command("reload")
+@click.argument("folder", type=_PATH)
+def _reload(folder: Path) -> None:
+    """Have a running site read its data again, for the jobs to come."""
+    from secagg_fl.cli.status import reload_data
+
+    reload_data(folder.parent if folder.is_file() else folder)
 
 
 @main.command("budget")

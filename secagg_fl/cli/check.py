@@ -9,7 +9,7 @@ from pathlib import Path
 from secagg_fl.cli.budget import read_site, spending
 from secagg_fl.cli.output import counted, print_table, say, table_lines
 from secagg_fl.coordinator.analysis.preflight import Finding, Findings, check_job_at_sites
-from secagg_fl.coordinator.analysis.probe import Probe, is_port_in_use
+from secagg_fl.coordinator.analysis.probe import Probe
 from secagg_fl.coordinator.federation.sites import RemoteSite
 from secagg_fl.coordinator.job_file import read_job
 from secagg_fl.coordinator.settings import CoordinatorSettings, FitSettings
@@ -25,7 +25,7 @@ from secagg_fl.transport.address import Address
 from secagg_fl.transport.dial import DialFailed, dial, proxy_for
 from secagg_fl.transport.identity import key_in
 from secagg_fl.transport.link import Link
-from secagg_fl.transport.listen import Listener
+from secagg_fl.transport.listen import Listener, is_port_in_use
 from secagg_fl.transport.trust import Tls, TrustFolder
 from secagg_fl.worker.exposure import exposures
 from secagg_fl.worker.settings import WorkerSettings

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from secagg_fl.runs.state import WARNINGS, Record, caveats_of
+from secagg_fl.status import Pace
 from secagg_fl.text import by_reason, printable
 
 if TYPE_CHECKING:
@@ -40,16 +41,17 @@ class ProgressDisplay:
         self._unrecorded: list[str] = []
         self._shown: set[str] = set()
         self._monitor = monitor
-        self._rounds, self._done, self._progress = rounds, len(history), progress
+        self.rounds, self._done, self._progress = rounds, len(history), progress
+        self.rounds_done, self.current_phase, self.pace = len(history), "join", Pace()
         self._bar: Progress | None = None
-        self._dropped: dict[str, str] = {}
+        self.dropped: dict[str, str] = {}
         self._warned: set[str] = set()  # in this round
         self._warned_before: set[str] = set()  # and in the last
         self._began = time.perf_counter()
 
     def __enter__(self) -> Self:
         if self._progress and sys.stdout.isatty():
-            self._bar = _live_bar(self._rounds, self._done)
+            self._bar = _live_bar(self.rounds, self._done)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -57,12 +59,17 @@ class ProgressDisplay:
             self._bar.stop()
 
     def phase(self, name: str) -> None:
+        self.current_phase = name
         if self._bar:
             self._bar.update(self._bar.task_ids[0], description=name)
 
     def note(self, text: str) -> None:
         if self._progress:
             self._print(text)
+
+    def aside(self, text: str) -> None:
+        """Why nothing seems to happen. It goes where warnings go, so that `--json` stays clean."""
+        self._print(text, is_warning=True)
 
     def warn(self, text: str) -> None:
         """A warning that comes round after round is shown once."""
@@ -87,17 +94,17 @@ class ProgressDisplay:
 
     def round_done(self, record: Record) -> None:
         number, dropped = record["round"], record["dropped"]
-        if news := {name: why for name, why in dropped.items() if self._dropped.get(name) != why}:
+        if news := {name: why for name, why in dropped.items() if self.dropped.get(name) != why}:
             self.warn(f"round {number} went on without{by_reason(news)}")
-        for name in sorted(self._dropped.keys() & set(record["workers"])):
+        for name in sorted(self.dropped.keys() & set(record["workers"])):
             self.note(f"{name} is back")
-        self._dropped, self._warned_before, self._warned = dropped, self._warned, set()
-        width = len(str(self._rounds))
+        self.dropped, self._warned_before, self._warned = dropped, self._warned, set()
+        self.rounds_done = number
+        self.pace.note(number)
+        width = len(str(self.rounds))
         metrics = "".join(f"  {metric}" for metric in _metrics(record, self._monitor))
         sites = len(record["workers"])
-        self.note(
-            f"round {number:>{width}}/{self._rounds}  {sites} sites{metrics}  {record['seconds']:.2f} s"
-        )
+        self.note(f"round {number:>{width}}/{self.rounds}  {sites} sites{metrics}  {record['seconds']:.2f} s")
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=number)
 

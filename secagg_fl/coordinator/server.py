@@ -1,15 +1,19 @@
 """The coordinator's end of the links. It is handed them, by sockets or by the simulator."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AsyncExitStack, closing, contextmanager
 from pathlib import Path
 
 from secagg_fl.coordinator.federation.federation import Federation, FederationSettings
 from secagg_fl.coordinator.federation.registry import SiteRegistry
+from secagg_fl.coordinator.port import SharedPort
 from secagg_fl.coordinator.progress import ProgressDisplay
 from secagg_fl.coordinator.settings import CoordinatorSettings
+from secagg_fl.coordinator.status import add_run
 from secagg_fl.errors import SetupError
+from secagg_fl.status import ProcessStatus, StatusFile
 from secagg_fl.transport.dial import ConnectFailure
 from secagg_fl.transport.link import Link, LinkHandler
 from secagg_fl.transport.network import Network
@@ -23,17 +27,17 @@ class Server:
         self._name, self._trust, self._addresses, self._listening = name, trust, addresses, listening
         self._federation: Federation | None = None
         self._unshown: list[str] = []  # warnings that came between runs
-        self._waiting: set[asyncio.Future[None]] = set()  # one for each link that came between runs
+        self._waiting: dict[asyncio.Future[None], Link] = {}  # the links that came between runs
 
     async def serve(self, link: Link) -> bool:
         """A link belongs to one run, so one that comes between runs waits for the next."""
         while self._federation is None and not link.lost.done():
             starting = asyncio.get_running_loop().create_future()
-            self._waiting.add(starting)
+            self._waiting[starting] = link
             try:
                 await link.unless_lost(starting)
             finally:
-                self._waiting.discard(starting)
+                self._waiting.pop(starting, None)
         return self._federation is not None and await self._federation.registry.serve(link)
 
     def dial_failed(self, place: int, failure: ConnectFailure) -> None:
@@ -67,11 +71,13 @@ class Server:
             settings.protocol,
             listening=self._listening,
             read_only=read_only,
+            rounds=progress.rounds,
+            linked_elsewhere=self._linked_elsewhere,
         )
         with closing(Federation(registry, settings, progress)) as self._federation:
             try:
                 while self._waiting:
-                    self._waiting.pop().set_result(None)
+                    self._waiting.popitem()[0].set_result(None)
                 self._run_began(progress)
                 while self._unshown:
                     progress.warn(self._unshown.pop(0))
@@ -82,6 +88,9 @@ class Server:
     def _run_began(self, progress: ProgressDisplay) -> None:
         pass
 
+    def _linked_elsewhere(self) -> set[str]:
+        return set()
+
 
 class NetworkServer(Server):
     """A server that dials and listens, for the member in `folder`."""
@@ -91,6 +100,8 @@ class NetworkServer(Server):
         name, addresses = self._folder.identity().member.name, [str(address) for address in links.workers]
         super().__init__(name, self._folder, addresses, listening=links.listen is not None)
         self.network: Network | None = None  # while it is open
+        self._port: SharedPort | None = None
+        self._opened_at, self._open = 0.0, AsyncExitStack()
 
     async def open(self, handler: LinkHandler | None = None) -> None:
         network = Network(
@@ -101,16 +112,51 @@ class NetworkServer(Server):
             dial_failed=self.dial_failed,
             turned_away=self.warn,
         )
-        await network.open()
-        self.network = network
+        async with AsyncExitStack() as stack:
+            self._opened_at, status = time.time(), StatusFile(self._folder.member_folder, self._describe)
+            stack.enter_context(status)
+            stack.push_async_callback(network.close)
+            if self._links.listen:
+                self._port = port = SharedPort(self._links.listen, network, status)
+                await port.open()
+                sharing = port.share(self._is_lacking, self._ask_to_dial_again, self._send_idle_links_on)
+                stack.callback(asyncio.create_task(sharing).cancel)
+            await network.open(listen=False)
+            self.network, self._open = network, stack.pop_all()
+            status.write()
 
     async def aclose(self) -> None:
-        network, self.network = self.network, None
-        if network is not None:
-            await network.close()
+        self.network = self._port = None
+        await self._open.aclose()
+
+    def _describe(self) -> ProcessStatus:
+        status = ProcessStatus(role="coordinator", name=self._name, started_at=self._opened_at)
+        if listen := self._links.listen:
+            status.listen = str((self.network and self.network.address) or listen)
+            status.is_listening = bool(self.network and self.network.is_listening)
+        if self._federation:
+            add_run(status, self._federation)
+        return status
+
+    def _is_lacking(self) -> bool:
+        return bool(self._federation and self._federation.registry.awaited_to_dial_in())
+
+    async def _ask_to_dial_again(self, names: Collection[str]) -> None:
+        for site in self._federation.registry.linked() if self._federation else ():
+            if site.name in names:
+                await site.dial_again()
+
+    def _send_idle_links_on(self) -> None:
+        for link in self._waiting.values():
+            link.close()
+
+    def _linked_elsewhere(self) -> set[str]:
+        return {name for other in self._port.others for name in other.linked} if self._port else set()
 
     def _run_began(self, progress: ProgressDisplay) -> None:
         assert self.network is not None
         self.network.dial_now()
-        if self.network.address:
-            progress.note(f"Listening on {self.network.address} for sites that dial in.")
+        if self._links.listen:
+            progress.note(
+                f"Listening on {self.network.address or self._links.listen} for sites that dial in."
+            )

@@ -150,6 +150,7 @@ class FitKeys(TypedDict, total=False):
     min_workers: int | Literal["all"] | None
     protocol: Literal[1, 2] | None
     timeout: float | None
+    queue_timeout: float | None
     join_timeout: float | None
     rejoin_timeout: float | None
     bits: Literal[16, 32] | None

@@ -10,7 +10,7 @@ from enum import Enum
 class Code(Enum):
     """The name travels; the value is what the coordinator's user reads."""
 
-    BUSY = "it is busy with another job; wait for that job or stop it"
+    BUSY = "it is busy with other jobs; wait for one to end, or stop it"
     NO_DATASET = (
         "it has no dataset of that name that it could read; add or mend it under [datasets] in its "
         "worker.toml, or correct `dataset`"

@@ -21,7 +21,7 @@ class SiteInfo(Document):
     budget: tuple[AboveZero, AboveZero] | None = None  # epsilon and delta
     require_approval: bool = False
     statistics: bool = True
-    is_busy: bool = False
+    is_busy: bool = False  # only a site of release 0.2, which has no queue
     strict: bool = False
     team: tuple[tuple[Label, Digest], ...] = ()
 

@@ -86,6 +86,7 @@ class Listener:
         self._tls, self._use, self._turned_away, self._max_pending = tls, use, turned_away, max_pending
         self._pending: dict[asyncio.Task[None], tuple[str, asyncio.Transport]] = {}  # oldest first
         self._server: Server | None = None
+        self._is_wanted = False
 
     async def open(self, address: Address, max_message: int) -> Address:
         def accepted(*args: Any, **kwargs: Any) -> _Accepted:
@@ -104,16 +105,33 @@ class Listener:
             )
         except OSError as error:
             raise SetupError(f"cannot listen on {address}: {_why_not(error)}") from None
+        self._is_wanted = True
         for listening in self._server.sockets:  # asyncio has one number for the batch and for the queue
             with listening.dup() as same:
                 same.listen(_BACKLOG)
         return address._replace(port=self._server.sockets[0].getsockname()[1])
 
-    async def close(self) -> None:
-        if self._server is not None:
+    @property
+    def is_open(self) -> bool:
+        """On Windows, one failed accept closes the socket behind asyncio's back."""
+        return (
+            self._server is not None
+            and all(s.fileno() >= 0 for s in self._server.sockets)
+            and self._is_wanted
+        )
+
+    def stop_accepting(self) -> None:
+        """Frees the port. The links stay."""
+        if self._server is not None and self._is_wanted:
+            self._is_wanted = False
+            self._server.server.close()  # at once, where the next line would take a turn of the loop
             self._server.close(close_connections=False)
             for task in list(self._pending):
                 self._evict(task)
+
+    async def close(self) -> None:
+        if self._server is not None:
+            self.stop_accepting()
             await asyncio.wait([asyncio.ensure_future(self._server.wait_closed())], timeout=3)
 
     def admit(self, connection: _Accepted, plain: asyncio.Transport) -> None:
@@ -175,3 +193,7 @@ def _why_not(error: OSError) -> str:
             return "ports below 1024 need special rights. Grant them, or choose a higher port in `listen`."
     reason = os.strerror(error.errno) if error.errno and error.errno > 0 else os_reason(error)
     return f"{reason}. `listen` takes an address of this host, or 0.0.0.0 for all of them."
+
+
+def is_port_in_use(error: SetupError) -> bool:
+    return isinstance(cause := error.__context__, OSError) and cause.errno == errno.EADDRINUSE

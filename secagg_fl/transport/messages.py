@@ -60,7 +60,15 @@ class Greeting(Message):
     release: Label
     run: Annotated[bytes, Field(min_length=16, max_length=16)]
     read_only: bool = Field(False, alias="looking")  # a check, which trains nothing and takes no job's place
-    optional = ("read_only",)
+    queues: bool = False  # the coordinator can read Queued
+    rounds: Annotated[int, Field(ge=0, lt=2**63)] = 0  # of the job, for the site's status
+    optional = ("read_only", "queues", "rounds")
+
+
+class DialAgain(Message):
+    """Another process of the coordinator now has its port, and lacks this site. There is no answer."""
+
+    tag = "DialAgain"
 
 
 class GetStatus(Message):
@@ -175,7 +183,8 @@ class Hello(Message):
     holds: tuple[Digest, ...]  # blobs left from an earlier link of this run
     kinds: Annotated[tuple[Label, ...], Field(max_length=64)] = ()  # of task; release 0.1 names none
     hybrid_key: Annotated[HybridKey, AfterValidator(_small)] | None = None
-    optional = ("signed_key", "kinds", "hybrid_key")
+    dials_again: bool = False  # the site can read DialAgain
+    optional = ("signed_key", "kinds", "hybrid_key", "dials_again")
 
 
 class Incompatible(Message):
@@ -195,6 +204,13 @@ class Status(Message):
     info: bytes = Field(b"", alias="about")  # public facts about the dataset that was named
     colluders: Annotated[int, Field(ge=0)] = 0
     optional = ("info", "colluders")
+
+
+class Queued(Message):
+    """The task waits for its turn. It is sent again, with no `behind`, as the task begins."""
+
+    tag = "Queued"
+    behind: Label = ""
 
 
 class Progress(Message):
@@ -291,6 +307,7 @@ ANSWERS = (
     Confirmed,
     Revealed,
     Status,
+    Queued,
     Progress,
     Refused,
 )

@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import random
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Annotated
 
 from pydantic import Field
 
+from secagg_fl.errors import SetupError
 from secagg_fl.settings import Settings
 from secagg_fl.transport.address import Address, ListenAddress
 from secagg_fl.transport.dial import ConnectFailure, DialFailed, ProxySetting, dial, proxy_for
@@ -55,15 +57,41 @@ class Network:
         self._handler, self._dial_failed, self._turned_away = handler, dial_failed, turned_away
         self._listener = Listener(self._tls, self._use, self._note_stranger, max_pending_handshakes)
         self._strangers: set[tuple[str, str]] = set()
-        self._diallers: list[asyncio.Task[None]] = []
+        self._chores: set[asyncio.Task[None]] = set()
+        self._watching: asyncio.Task[None] | None = None
+        self._dialling_again: set[int] = set()
+        self._further: defaultdict[int, set[asyncio.Task[None]]] = defaultdict(set)  # links, by place
         self._in_use: set[asyncio.Task[bool]] = set()
         self._hurry = asyncio.Event()
         self._closed = False
 
-    async def open(self) -> None:
-        if self._settings.listen:
-            self.address = await self._listener.open(self._settings.listen, self._max_message)
-        self._diallers = [asyncio.create_task(self._keep_dialling(p)) for p in range(len(self._routes))]
+    async def open(self, *, listen: bool = True) -> None:
+        if listen and self._settings.listen:
+            await self.listen()
+        for place in range(len(self._routes)):
+            self._start(self._keep_dialling(place))
+
+    @property
+    def is_listening(self) -> bool:
+        return self._listener.is_open
+
+    async def listen(self) -> None:
+        assert self._settings.listen
+        self.stop_listening()
+        self.address = await self._listener.open(self.address or self._settings.listen, self._max_message)
+        self._watching = self._start(self._keep_listening())
+
+    def stop_listening(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+        self._listener.stop_accepting()
+
+    def dial_again(self, place: int) -> None:
+        """One more link to an address that has one, since several processes may take turns behind it."""
+        if place not in self._dialling_again and not self._closed:
+            self._dialling_again.add(place)
+            self._further[place].add(task := self._start(self._dial_again(place)))
+            task.add_done_callback(self._further[place].discard)
 
     def dial_now(self) -> None:
         """Cuts every pause between dials short."""
@@ -72,10 +100,35 @@ class Network:
 
     async def close(self) -> None:
         self._closed = True
-        tasks = [*self._diallers, *self._in_use]
+        tasks = [*self._chores, *self._in_use]
         for task in tasks:
             task.cancel()
         await asyncio.gather(self._listener.close(), *tasks, return_exceptions=True)
+
+    def _start(self, chore: Coroutine[None, None, None]) -> "asyncio.Task[None]":
+        self._chores.add(task := asyncio.create_task(chore))
+        task.add_done_callback(self._chores.discard)
+        return task
+
+    async def _keep_listening(self) -> None:
+        while True:
+            await asyncio.sleep(_LONGEST_PAUSE)
+            if self.address and not self._listener.is_open:
+                self._listener.stop_accepting()
+                try:
+                    await self._listener.open(self.address, self._max_message)
+                except SetupError as error:
+                    self._turned_away(str(error))
+
+    async def _dial_again(self, place: int) -> None:
+        address, proxy = self._routes[place]
+        try:
+            link = await dial(address, place, self._tls, proxy, self._max_message)
+        except (DialFailed, SetupError):  # whoever asked will ask again
+            return
+        finally:
+            self._dialling_again.discard(place)
+        await self._use(link)
 
     async def _use(self, link: WebSocketLink) -> bool:
         if self._closed:
@@ -96,6 +149,9 @@ class Network:
         clock = asyncio.get_running_loop().time
         pause, last = _FIRST_PAUSE, None
         while True:
+            if pause > 2 * _FIRST_PAUSE and self._further.get(place):  # over those it is told when to dial
+                await asyncio.wait(self._further[place])
+                pause = _FIRST_PAUSE
             began = clock()
             try:
                 link = await dial(address, place, self._tls, proxy, self._max_message)

@@ -120,6 +120,9 @@ class Executor:
             return replace(answer, contribution=replace(answer.contribution, team=Team(team, lineage)))
         return answer
 
+    def drop_model(self) -> None:
+        self._models.drop()
+
     def _admitted(
         self,
         handler: TaskHandler,

@@ -125,6 +125,7 @@ class ModelCache:
         more += [request.update] if request.update else []
         # The coordinator chose the team. By these keys it could make two sums differ for one site of it.
         more += [team, *(getattr(config, key) for key in _BATCH_KEYS)] if team else []
+        more += self._site.approval_scope
         return sha256(pack((blobs[0].tobytes(), config.site_model, config.site_model_args, *more))).hex()
 
     def load(
@@ -152,6 +153,9 @@ class ModelCache:
 
     def keep(self) -> None:
         self._kept = self._in_use if self._in_use and self._in_use[2].is_as_built() else None
+
+    def drop(self) -> None:
+        self._kept = self._in_use = None
 
     def _check_approval(self, model_id: str, request: Request, model_spec: ModelSpec) -> None:
         site = self._site

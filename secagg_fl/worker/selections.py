@@ -105,7 +105,7 @@ def checked_types(selection: Selection, schema: Schema) -> dict[str, Type]:
 def require_approval(site: Site, dataset: str, study: bytes, account: Iterable[str]) -> str:
     """Returns its id. `study` is all that the approval covers, and `account` the site's own words for it."""
     require(site.policy.studies != "none", Code.NO_STUDIES)
-    study_id = sha256(pack(("study", dataset, study))).hex()
+    study_id = sha256(pack(("study", dataset, study, *site.approval_scope))).hex()
     if site.policy.studies == "any" or site.approvals.is_approved(study_id):
         return study_id
     if not site.approvals.is_pending(study_id):

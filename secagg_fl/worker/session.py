@@ -1,52 +1,55 @@
-"""A site's side of one link: it answers the coordinator's requests, and runs one task at a time."""
+"""A site's side of one link: it answers the coordinator's requests, and runs each task in its turn."""
 
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
 from secagg_fl.model import torch_thread
-from secagg_fl.protocol.refusal import Code, Refusal
+from secagg_fl.protocol.refusal import Code, Refusal, require
 from secagg_fl.protocol.thresholds import METRICS, MODEL
 from secagg_fl.protocol.upload import Rules
 from secagg_fl.runs.curves import FLUSH_SECONDS
 from secagg_fl.tasks.base import Answer
 from secagg_fl.transport import messages as m
-from secagg_fl.transport.blobs import BlobStore, Raw, listing, send_blobs
-from secagg_fl.transport.link import CloseReason, Link, LinkLost
+from secagg_fl.transport.blobs import Raw, listing, send_blobs
+from secagg_fl.transport.link import CloseReason, LinkLost
 from secagg_fl.version import __version__
 from secagg_fl.worker.executor import Executor
+from secagg_fl.worker.queue import IDLE, Obstacle, ServedRun, TaskQueue
 from secagg_fl.worker.secure_sum import SUM_CLIENTS
-from secagg_fl.worker.site import Site
 
-_REQUESTS = (m.RunTask, m.GetStatus, m.ProposeTeam)
+_REQUESTS = (m.RunTask, m.GetStatus, m.ProposeTeam, m.DialAgain)
 _WIDEST_VALUE_BYTES = 8
 _STUCK_SECONDS = 10.0
 _POINTS_A_MESSAGE = 10_000
 
 
 class Session:
-    """Every secret and the held update die with it. A read-only one, for a check, is given `is_busy`."""
+    """Every secret and the held update die with it."""
 
     def __init__(
         self,
-        site: Site,
-        link: Link,
-        run: bytes,
+        run: ServedRun,
+        queue: TaskQueue,
         versions: Sequence[int],
-        blobs: BlobStore,
-        is_busy: Callable[[], bool] | None = None,
+        tells_of_queue: bool,
+        dial_again: Callable[[int], None],
     ) -> None:
-        self._site, self._link, self._blobs, self._is_busy = site, link, blobs, is_busy
-        self._record = partial(site.audit.record, coordinator=link.peer.name, run=run.hex())
+        self._served, self._queue, self._tells_of_queue = run, queue, tells_of_queue
+        self._site, self._link, self._blobs, self._dial_again = run.site, run.link, run.blobs, dial_again
+        self._record = partial(run.site.audit.record, coordinator=run.site.coordinator, run=run.id.hex())
         self._sums = {
-            v: SUM_CLIENTS[v](site, link, run, self._check_coordinator, self._record) for v in versions
+            v: SUM_CLIENTS[v](run.site, run.link, run.id, self._check_coordinator, self._record)
+            for v in versions
         }
         self._sum_for = {request: sums for sums in self._sums.values() for request in sums.requests}
-        self._executor = Executor(site, run, self._record)
+        self._executor = Executor(run.site, run.id, self._record)
+        run.drop_model = self._executor.drop_model
+        self._logged_waits: set[str] = set()
         self._running: asyncio.Task[None] | None = None  # the latest task
         self._running_on = m.TRAINING
         self._saving: asyncio.Future[None] | None = None
@@ -55,7 +58,14 @@ class Session:
         """Returns only by raising LinkLost, Unreadable or TimeoutError."""
         keys = {field: key for sums in self._sums.values() for field, key in sums.hello.items()}
         holds, kinds = self._blobs.digests(), tuple(self._executor.handlers)
-        hello = m.Hello(version=max(self._sums), release=__version__, holds=holds, kinds=kinds, **keys)
+        hello = m.Hello(
+            version=max(self._sums),
+            release=__version__,
+            holds=holds,
+            kinds=kinds,
+            dials_again=self._link.place is not None,
+            **keys,
+        )
         await self._link.send_promptly(hello.encode())
         try:
             while True:
@@ -69,7 +79,12 @@ class Session:
 
     async def _take(self, request: m.Message) -> None:
         """Tasks take turns. While one runs, only the other stream's requests are answered."""
+        if isinstance(request, m.DialAgain):
+            return None if self._link.place is None else self._dial_again(self._link.place)
         if self._running and (isinstance(request, m.RunTask) or request.stream == self._running_on):
+            await self._link.unless_lost(self._running)  # a task in the queue does not watch the link
+            if not self._running.done():
+                raise self._link.lost.result()
             await self._running
         try:
             if isinstance(request, m.RunTask):
@@ -101,22 +116,45 @@ class Session:
 
     def _status(self, dataset: str) -> m.Status:
         sites, min_workers, colluders, _ = self._check_coordinator()
-        is_busy = bool(self._is_busy and self._is_busy())
-        info = self._site.info(dataset, is_busy=is_busy).encode() if dataset else b""
+        info = self._site.info(dataset).encode() if dataset else b""
         return m.Status(trusts=tuple(sites.items()), min_workers=min_workers, info=info, colluders=colluders)
 
     async def _run(self, task: m.RunTask, blobs: list[Raw]) -> None:
         try:
             try:
-                answer = await self._execute(task, blobs)
-                await self._reply(task, self._ready(task, answer))
-                self._saving = answer.save and torch_thread.run(answer.save)
+                async with self._turn(task):  # until its saving has a place on the torch thread
+                    answer = await self._execute(task, blobs)
+                    await self._reply(task, self._ready(task, answer))
+                    self._saving = answer.save and torch_thread.run(answer.save)
                 await send_blobs(self._link, answer.tensors)
             except Refusal as refusal:
+                self._served.is_brief = False  # it may go on asking for an hour, as for an approval
                 await self._reply(task, self._refuse(refusal))
         except Exception:
             self._link.close()
             raise
+
+    @asynccontextmanager
+    async def _turn(self, task: m.RunTask) -> AsyncIterator[None]:
+        run, handler = self._served, self._executor.handlers.get(task.kind)
+        require(not run.is_read_only or bool(handler and handler.is_read_only), Code.BUSY)
+        try:
+            async with self._queue.turn(run, run.note(task, handler), partial(self._tell_of_wait, task)):
+                if run.waits_for and self._tells_of_queue:
+                    await self._reply(task, m.Queued())
+                run.waits_for = None
+                yield
+        finally:
+            run.waits_for, run.phase = None, IDLE
+
+    async def _tell_of_wait(self, task: m.RunTask, obstacle: Obstacle) -> None:
+        run, what = self._served, obstacle.told_to(None)
+        if what not in self._logged_waits:  # jobs that take turns wait in every round
+            self._logged_waits.add(what)
+            self._site.log.info("%s waits for %s", run, what)
+        is_first, run.waits_for = run.waits_for is None, what
+        if is_first and self._tells_of_queue:
+            await self._reply(task, m.Queued(behind=obstacle.told_to(self._site.coordinator)))
 
     def _ready(self, task: m.RunTask, answer: Answer) -> m.Ready:
         metrics = tuple((name, float(value)) for name, value in answer.metrics.items())
@@ -146,10 +184,7 @@ class Session:
             raise m.Unreadable("a model that does not fit in this site's memory") from None
 
     async def _execute(self, task: m.RunTask, blobs: list[Raw]) -> Answer:
-        rules, handler = self._check_coordinator(), self._executor.handlers.get(task.kind)
-        if self._is_busy and (self._is_busy() or not (handler and handler.is_read_only)):
-            raise Refusal(Code.BUSY)
-        cancelled = threading.Event()
+        rules, cancelled = self._check_coordinator(), threading.Event()
         outbox: deque[m.Point] | None = None
         if task.metrics and METRICS in self._site.policy.share:
             self._record("shown", what=METRICS)

@@ -2,9 +2,9 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -15,6 +15,7 @@ from secagg_fl.data import datasets
 from secagg_fl.data.datasets import Splits
 from secagg_fl.errors import SetupError
 from secagg_fl.extras import require_extra
+from secagg_fl.model.state import duplicate
 from secagg_fl.privacy.budget import Budget
 from secagg_fl.privacy.ledger import Ledger
 from secagg_fl.protocol.contribution import Members
@@ -64,24 +65,36 @@ class Resources:
         budgets = budgets_of(settings)
         if budgets:
             require_extra("privacy", "a dataset's `budget`")
-        loaded, unreadable = {}, {}
-        for name, source in settings.datasets.items():
-            try:
-                loaded[name] = _dataset(source, base, f"datasets.{name}", budgets.get(name))
-            except SetupError as error:
-                if len(settings.datasets) == 1:
-                    raise
-                unreadable[name] = str(error)
-        if unreadable and not loaded:
-            raise SetupError("\n".join(unreadable.values()))
+        loaded, errors = read_datasets(settings, base)
+        unreadable = {name: str(error) for name, error in errors.items()}
+        if errors and not loaded:
+            raise errors.popitem()[1] if len(errors) == 1 else SetupError("\n".join(unreadable.values()))
         if not trainers:  # the first optimiser imports for a second or more; round 1 should not pay that
             torch.optim.SGD([torch.zeros(1)])
         return cls(loaded, models, trainers, scorers, device, budgets, updates, unreadable)
 
+    def only(self, names: Collection[str]) -> Self:
+        datasets, unreadable = _among(self.datasets, names), _among(self.unreadable, names)
+        return replace(self, datasets=datasets, budgets=_among(self.budgets, names), unreadable=unreadable)
+
+
+def _among(table: Mapping[str, T], names: Collection[str]) -> dict[str, T]:
+    return {name: entry for name, entry in table.items() if name in names}
+
+
+def read_datasets(settings: WorkerSettings, base: Path) -> tuple[dict[str, Splits], dict[str, SetupError]]:
+    loaded, errors, budgets = {}, {}, budgets_of(settings)
+    for name, source in settings.datasets.items():
+        try:
+            loaded[name] = _dataset(source, base, f"datasets.{name}", budgets.get(name))
+        except SetupError as error:
+            errors[name] = error
+    return loaded, errors
+
 
 @dataclass(frozen=True)
 class Site:
-    """One site, whether a worker or the simulator serves it."""
+    """One site as one coordinator meets it, whether a worker or the simulator serves it."""
 
     identity: Identity
     trust: Trust
@@ -95,19 +108,19 @@ class Site:
     store: SiteStore
     ledger: Ledger
     teams: Teams
+    approval_scope: tuple[str, ...] = ()  # a further coordinator's name, so that its approvals are its own
 
     @property
     def name(self) -> str:
         return self.identity.member.name
 
-    def info(self, dataset: str, *, is_busy: bool) -> SiteInfo:
+    def info(self, dataset: str) -> SiteInfo:
         splits, budget = self.resources.datasets.get(dataset), self.resources.budgets.get(dataset)
         return SiteInfo(
             dataset=None if splits is None else splits.schema().to_plain(),
             budget=(budget.epsilon, budget.delta) if budget else None,
             require_approval=self.policy.require_approval,
             statistics=self.policy.statistics,
-            is_busy=is_busy,
             strict=self.policy.strict,
             team=self.team(dataset),
         )
@@ -176,8 +189,9 @@ def budgets_of(settings: WorkerSettings) -> dict[str, Budget]:
             if not isinstance(source["budget"], Mapping):
                 raise SetupError(f"`{key}` should look like {{ epsilon = 3.0, delta = 1e-5 }}")
             budgets[name] = Budget.checked(source["budget"], f"{key}.")
-            is_set = "min_protocol" in settings.policy.model_fields_set
-            if budgets[name].shared_noise and is_set and settings.policy.min_protocol == 1:
+            policies = [terms.policy for terms in settings.served.values() if name in terms.datasets]
+            is_set_to_1 = any("min_protocol" in p.model_fields_set and p.min_protocol == 1 for p in policies)
+            if budgets[name].shared_noise and is_set_to_1:
                 raise SetupError(
                     f"`{key}.shared_noise` needs protocol 2, and `min_protocol` is 1. Remove one."
                 )
@@ -201,7 +215,7 @@ def _without_budget(source: object) -> object:
 def _function(entry: object, base: Path, table: str, name: str) -> Callable[..., Any]:
     key = f"{table}.{name}"
     if table == "models" and isinstance(entry, torch.nn.Module):
-        return lambda **_: entry
+        return lambda **_: duplicate(entry)  # or two jobs would share one
     function = resolve(entry, base, key) if isinstance(entry, str) else entry
     if not callable(function):
         raise SetupError(f'`{key}` should be "file.py:name", or a function, not {entry!r:.80}')

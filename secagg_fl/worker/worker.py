@@ -1,8 +1,12 @@
-"""Worker: one long-lived site, serving job after job."""
+"""Worker: one long-lived site, which serves the jobs of its coordinators."""
 
 import asyncio
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,16 +16,21 @@ from secagg_fl.privacy.ledger import Ledger
 from secagg_fl.protocol.refusal import Refusal
 from secagg_fl.runs.site_folder import SiteStore
 from secagg_fl.settings import blaming, read_toml
+from secagg_fl.status import TICK_SECONDS
 from secagg_fl.text import listed, os_reason
+from secagg_fl.transport.dial import ConnectFailure
 from secagg_fl.transport.network import Network
 from secagg_fl.transport.trust import TrustFolder
 from secagg_fl.version import __version__
 from secagg_fl.worker.approvals import Approvals
 from secagg_fl.worker.audit import Audit
 from secagg_fl.worker.connection import ConnectionHandler
+from secagg_fl.worker.coordinators import site_for
 from secagg_fl.worker.log import site_log
+from secagg_fl.worker.queue import Needs
 from secagg_fl.worker.settings import WorkerSettings
-from secagg_fl.worker.site import Resources, Site
+from secagg_fl.worker.site import Resources, Site, read_datasets
+from secagg_fl.worker.status import SiteStatus
 from secagg_fl.worker.teams import Teams
 
 Entries = Mapping[str, Any] | None
@@ -46,6 +55,7 @@ class Worker:
         scorers: Entries = None,
         updates: Entries = None,
         policy: Entries = None,
+        coordinators: Entries = None,
         device: str | None = None,
         threads: int | None = None,
         proxy: str | Literal[False] | None = None,
@@ -69,13 +79,15 @@ class Worker:
         self._trust = TrustFolder(self._folder)
         self._identity = self._trust.identity()
         self._network: Network | None = None
+        self._open = AsyncExitStack()
         others = [name for name in self._trust() if name != self.name]
-        if settings.coordinator not in others:
-            raise SetupError(
-                f"`coordinator` is {settings.coordinator!r}, but the other members in {self._trust.path} "
-                f"are: {listed(others)}. "
-                "Correct the name, or add its certificate with `secagg-fl trust`."
-            )
+        for name in settings.served:
+            if name not in others:
+                key = "`coordinator` is" if name == settings.coordinator else "`coordinators` has"
+                raise SetupError(
+                    f"{key} {name!r}, but the other members in {self._trust.path} are: {listed(others)}. "
+                    "Correct the name, or add its certificate with `secagg-fl join` or `secagg-fl trust`."
+                )
 
     @property
     def name(self) -> str:
@@ -88,43 +100,96 @@ class Worker:
 
     async def __aenter__(self) -> Self:
         settings = self._settings
-        with blaming(self._file):
-            resources = await torch_thread.run(Resources.load, settings, self._base)
-            site = self._open_site(resources)
-            handler = ConnectionHandler(site)
-            self._network = Network(
-                self._trust,
-                settings,
-                [settings.connect] if settings.connect else [],
-                handler=handler.handle,
-                dial_failed=lambda _, trouble: handler.warn(
-                    f"no link to {site.coordinator} at {settings.connect} yet: {trouble.reason}"
-                ),
-                turned_away=handler.warn,
-                max_message_bytes=settings.policy.max_message_bytes,
-                max_pending_handshakes=settings.policy.max_pending_handshakes,
-            )
-            await self._network.open()
-        _log_resources(site)
-        how = f"listening on {self.address}" if settings.listen else f"dialling {settings.connect}"
-        site.log.info("ready on %s, %s for %s", resources.device, how, site.coordinator)
+        dialled = {name: terms.connect for name, terms in settings.served.items() if terms.connect}
+        self._status = SiteStatus(self._folder, self.name, dialled)
+        async with AsyncExitStack() as stack:
+            with blaming(self._file):
+                stack.enter_context(self._status.file)
+                self._status.require_no_twin()
+                self._whole = self._open_site(await torch_thread.run(Resources.load, settings, self._base))
+                self._handler = handler = ConnectionHandler(*self._sites())
+                network = Network(
+                    self._trust,
+                    settings,
+                    list(dialled.values()),
+                    handler=handler.handle,
+                    dial_failed=partial(self._dial_failed, list(dialled)),
+                    turned_away=handler.warn,
+                    max_message_bytes=settings.policy.max_message_bytes,
+                    max_pending_handshakes=settings.policy.max_pending_handshakes,
+                )
+                handler.dial_again = network.dial_again
+                stack.push_async_callback(network.close)
+                await network.open()
+            self._status.begin(self._whole, handler, network)
+            stack.callback(asyncio.create_task(self._do_chores()).cancel)
+            self._network, self._open = network, stack.pop_all()
+        _log_datasets(self._whole)
+        for name, site in handler.sites.items():
+            _warn_of_too_few_sites(site)
+            how = f"dialling {dialled[name]}" if name in dialled else f"listening on {self.address}"
+            site.log.info("ready on %s, %s for %s", site.resources.device, how, name)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._network is not None:
-            network, self._network = self._network, None
-            await network.close()
+        self._network = None
+        await self._open.aclose()
 
     async def serve_forever(self) -> None:
         """Opens the worker and serves until cancelled."""
         async with self:
             await asyncio.Event().wait()
 
+    def _sites(self) -> list[Site]:
+        return [site_for(name, self._whole, self._settings, self._folder) for name in self._settings.served]
+
+    def _dial_failed(self, names: Sequence[str], place: int, failure: ConnectFailure) -> None:
+        name = names[place]
+        if not any(run.site.coordinator == name for run in self._handler.linked()):
+            what = f"no link to {name} at {self._settings.served[name].connect} yet: {failure.reason}"
+            self._handler.warn(what, name)
+            self._status.note_dial(name, what if failure.refused else None)
+
+    async def _do_chores(self) -> None:
+        while True:
+            await self._status.count_spending()
+            if self._status.take_reload_request():
+                await self._reload()
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def _reload(self) -> None:
+        """Runs that are under way keep the sites that they have, and so the data as they were."""
+        whole, before = self._whole, self._whole.resources
+        async with self._handler.queue.turn(None, Needs()):
+            began = time.time()
+            try:
+                loaded, errors = await torch_thread.run(read_datasets, self._settings, self._base)
+                unread = {name: str(error) for name, error in errors.items()}
+                whole.audit.record("reload", datasets=list(loaded))
+            except Exception as error:  # the worker goes on with what it has
+                whole.log.error("reading the data again failed", exc_info=error)
+                why = error.detail if isinstance(error, Refusal) else f"{error!r}; the worker's log has more."
+                loaded, unread = {}, dict.fromkeys(self._settings.datasets, why)
+        datasets = {**before.datasets, **loaded}
+        unreadable = {name: why for name, why in unread.items() if name not in datasets}
+        self._whole = replace(whole, resources=replace(before, datasets=datasets, unreadable=unreadable))
+        self._handler.sites = {site.coordinator: site for site in self._sites()}
+        self._status.note_reading(began, unread)
+        _log_datasets(replace(whole, resources=self._whole.resources.only([*loaded, *unreadable])))
+        for name in unread.keys() - unreadable.keys():
+            whole.log.error("dataset %s is served as it was read before: %s", name, unread[name])
+
     def _open_site(self, resources: Resources) -> Site:
         folder, settings, audit = self._folder, self._settings, Audit(self._folder)
+        terms = {
+            name: {"datasets": own.datasets, "policy": own.policy.model_dump()}
+            for name, own in settings.coordinators.items()
+        }
         try:
-            (folder / "work").mkdir(exist_ok=True)
-            audit.record("start", release=__version__, policy=settings.policy.model_dump())
+            for further in ("", *list(settings.served)[1:]):
+                (folder / "work" / further).mkdir(exist_ok=True)
+            more = {"coordinators": terms} if terms else {}
+            audit.record("start", release=__version__, policy=settings.policy.model_dump(), **more)
         except (OSError, Refusal) as error:
             why = (
                 error.detail if isinstance(error, Refusal) else f"Cannot write {folder}: {os_reason(error)}."
@@ -133,18 +198,16 @@ class Worker:
         ledger = Ledger(folder)
         if resources.budgets:
             ledger.open(resources.budgets)
-        policy = settings.policy
         for name, budget in resources.budgets.items():
             ledger.counted(name, budget)  # spending of another unit stops it here
-            policy = policy.model_copy(update={"min_protocol": 2}) if budget.shared_noise else policy
         teams = Teams(folder)
-        if settings.policy.strict:
+        if any(own.policy.strict for own in settings.served.values()):
             teams.read()  # a damaged file stops it here
         return Site(
             identity=self._identity,
             trust=self._trust,
             coordinator=settings.coordinator,
-            policy=policy,
+            policy=settings.policy,
             resources=resources,
             work_folder=folder / "work",
             audit=audit,
@@ -156,13 +219,16 @@ class Worker:
         )
 
 
-def _log_resources(site: Site) -> None:
+def _log_datasets(site: Site) -> None:
     for name, splits in site.resources.datasets.items():
         site.log.info("dataset %s: %s", name, splits.summary())
         for fault in splits.faults():
             site.log.warning("dataset %s: %s", name, fault)
     for name, why in site.resources.unreadable.items():
-        site.log.error("dataset %s is not served: %s Then restart.", name, why)
+        site.log.error("dataset %s is not served: %s Then restart, or run `secagg-fl reload`.", name, why)
+
+
+def _warn_of_too_few_sites(site: Site) -> None:
     rules = site.rules()
     if len(rules.sites) < (needed := rules.smallest_cohort):
         site.log.warning(

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from secagg_fl.version import __version__
@@ -99,12 +101,11 @@ def test_it_never_disturbs_a_running_job(sites, tmp_path):
     job = sites.job(f'rounds = 2\nlisten = "{address}"')
     site = sites.worker_file("caller", f'connect = "{address}"', datasets["a"])
     with sites.running_job(config(), listen=address) as results:
-        before = files_in(tmp_path / "hub/runs"), files_in(tmp_path / "caller")
-        found = problems(cli("check", job))
-        assert "a, b, c: it is busy with another job" in found and "that port is in use" in found
-        assert "a, b, c: it is busy" in cli("stats", job).stderr
+        before = files_in(tmp_path / "hub/runs"), files_in(tmp_path / "caller/runs")
+        assert "would run with all 4 sites" in cli("check", job).stdout
+        assert json.loads(cli("stats", job, "--json").stdout)["sites"] == ["a", "b", "c", "caller"]
         assert f"link: hub answers at {address}" in cli("check", site).stdout
-        assert (files_in(tmp_path / "hub/runs"), files_in(tmp_path / "caller")) == before
+        assert (files_in(tmp_path / "hub/runs"), files_in(tmp_path / "caller/runs")) == before
     assert [line["workers"] for line in results[0].history] == [["a", "b", "c", "caller"]] * 2
     for name in ("a", "caller"):
         assert (tmp_path / name / "audit.jsonl").read_text().count('"event": "link"') == 1

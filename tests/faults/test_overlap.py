@@ -138,7 +138,7 @@ STEPS = {
     "score upload": (2, ("Ready", 2), m.SCORING, False),
     "score unmask": (2, ("Opened", 2), m.SCORING, True),
     "training, after the save": (2, None, None, True),
-    "bounds upload, before the scores": (2, ("Ready", 3), m.TRAINING, True),
+    "bounds upload, before the scores": (2, ("Ready", 4), m.TRAINING, True),  # one is for the trainer
     "bounds unmask": (2, ("Opened", 5), m.TRAINING, True),
 }
 

@@ -467,8 +467,13 @@ async def test_a_site_that_poses_as_the_coordinator(liar):
     assert loss.close_reason == CloseReason.NOT_TRUSTED
 
 
-async def test_a_second_run_is_told_busy_and_ends_nothing(trained):
-    assert await trained.join("a", run=b"o" * 16) == m.Refused(code=Code.BUSY.name)
+async def test_a_second_run_ends_nothing_and_reaches_nothing_of_the_first(trained):
+    first = trained.links["a"], trained.signed_keys["a"]
+    params = trained.sum().params
+    assert isinstance(await trained.join("a", run=b"o" * 16), m.Hello)
+    assert isinstance(await trained.ask("a", m.AskShares(params=params)), m.Refused)
+    trained.links["a"].close()
+    trained.links["a"], trained.signed_keys["a"] = first
     assert "a" in (await trained.sum().total()).survivors
 
 
@@ -490,16 +495,14 @@ async def test_a_read_only_link_gets_no_task_of_a_job_done(liar, kind):
     assert liar.audit("a", "refusal")[-1]["code"] == Code.BUSY.name
 
 
-async def test_a_read_only_link_gets_a_dry_run_only_once_the_job_has_ended(liar):
+async def test_a_read_only_link_gets_a_dry_run_beside_a_job(liar):
     await liar.start("abc")
     of_the_job = await join_read_only(liar)
     try:
-        assert await liar.assign("a", "trial") == m.Refused(code=Code.BUSY.name)
+        assert isinstance(await liar.assign("a", "trial"), m.Ready)
+        assert not of_the_job.lost.done()
     finally:
         of_the_job.close()
-    await liar.serving[0]
-
-    assert isinstance(await liar.assign("a", "trial"), m.Ready)
 
 
 async def test_a_model_over_the_limit_is_refused_before_it_is_held(liar):

@@ -20,12 +20,12 @@ async def start(federation, sites="abc", **settings):
     await federation.start({site: train_rows(site) for site in sites}, **settings)
 
 
-async def test_a_busy_site_says_so_at_once_and_keeps_to_its_job(protocol, federation, greeted):
-    await start(federation)
+async def test_a_site_with_all_the_jobs_it_allows_says_so_at_once(protocol, federation, greeted):
+    await start(federation, policy={"max_jobs": 1})
 
     async def second_job(record):
         if record["round"] == 1:
-            with pytest.raises(fl.JobError, match="a, b, c: it is busy with another job"):
+            with pytest.raises(fl.JobError, match="a, b, c: it is busy with other jobs"):
                 await federation.fit(full_batch(network()), join_timeout=3600)
 
     model = network()

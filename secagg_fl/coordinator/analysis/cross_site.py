@@ -28,7 +28,7 @@ async def validate(server: NetworkServer, config: ModelConfig, settings: FitSett
         async with aclosing(server):
             await server.open()
             with server.federation(run.state.run, settings, ProgressDisplay()) as federation:
-                await federation.availability.wait_for_start(settings.join_timeout)
+                await federation.wait_for_start(settings.join_timeout)
                 return await _score_each_model(run, federation)
 
 

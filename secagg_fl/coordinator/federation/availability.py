@@ -45,12 +45,15 @@ class Availability:
             return max(len(self._registry.expected()), MIN_SITES)
         return self._min_workers
 
-    async def wait_for_start(self, seconds: float) -> None:
+    async def wait_for_start(self, seconds: float, *, quietly: bool = False) -> None:
         """Waits for every site that has not refused."""
         awaited, deadline = self._registry.awaited, self._clock() + seconds
         await self._wait_until(lambda: not awaited(), min(deadline, self._clock() + _POLL_SECONDS))
         if awaited() and self._clock() < deadline:
-            self._announce(f"waiting up to {seconds:g} s (`join_timeout`) for {self._describe(awaited())}")
+            if not quietly:
+                self._announce(
+                    f"waiting up to {seconds:g} s (`join_timeout`) for {self._describe(awaited())}"
+                )
             await self._wait_until(lambda: not awaited(), deadline)
 
     async def sites(

@@ -20,8 +20,8 @@ from secagg_fl.coordinator.federation.secure_sum import (
 from secagg_fl.coordinator.federation.sites import (
     Exclusion,
     Failures,
-    PlotFor,
     RemoteSite,
+    Waiting,
     gather,
     outcome_of,
     split,
@@ -103,14 +103,13 @@ class Dispatcher:
     def __init__(
         self,
         registry: SiteRegistry,
-        timeout: float,
+        waiting: Waiting,
         warn: Callable[[str], None],
         selection: Selection | None = None,
         fold: tuple[int, int] | None = None,
     ) -> None:
         self._in_every_task = {"selection": selection.to_plain() if selection else None, "fold": fold}
-        self.plot: PlotFor = lambda _site, _points: None
-        self._timeout, numbers = timeout, itertools.count(1)
+        self.waiting, numbers = waiting, itertools.count(1)
         self._version_1 = Version1(registry.run, numbers, warn)
         self._version_2 = Version2(registry.run, numbers, warn, registry.linked)
 
@@ -133,7 +132,8 @@ class Dispatcher:
             with suppress(StartOver):  # the task goes alone, and its sum finds out who is left
                 await (attempt := protocol.attempt(aggregator, purpose, sites, layout)).prepare()
                 begun = attempt
-        return RemoteTask(spec, message, sites, aggregator, begun, timeout or self._timeout, self.plot)
+        waiting = self.waiting._replace(timeout=timeout or self.waiting.timeout)
+        return RemoteTask(spec, message, sites, aggregator, begun, waiting)
 
     async def run(
         self, spec: TaskSpec, sites: Sequence[RemoteSite], needed: int, timeout: float | None = None
@@ -168,8 +168,7 @@ class RemoteTask:
     sites: Sequence[RemoteSite]
     aggregator: SecureAggregator
     begun: SumAttempt | None
-    timeout: float
-    plot: PlotFor
+    waiting: Waiting
 
     @property
     def digest(self) -> bytes:
@@ -180,7 +179,7 @@ class RemoteTask:
         spec, message = self.spec, self.message
         if self.begun:
             message = message.model_copy(update=self.begun.with_task(site))
-        reply = await outcome_of(site.run(message, spec.blobs, self.timeout, self.plot))
+        reply = await outcome_of(site.run(message, spec.blobs, self.waiting))
         if isinstance(reply, Exclusion):
             if reply.code in _LASTING or (reply.code in MISFITS and site.name not in spec.request.turns):
                 site.excluded_from[spec.subject] = reply

@@ -1,7 +1,7 @@
 """Who is linked to one run, and who is missing and why."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from secagg_fl.coordinator.federation.sites import Exclusion, RemoteSite
@@ -31,11 +31,16 @@ class SiteRegistry:
         *,
         listening: bool,
         read_only: bool = False,
+        rounds: int = 0,
+        linked_elsewhere: Callable[[], set[str]] = set,
     ) -> None:
         self.changed = asyncio.Event()  # set when a site comes, goes or fails; whoever waits clears it
         self.run, self._own_name, self._trust, self._listening = run, own_name, trust, listening
-        self._versions = (protocol,) if protocol else (1, 2)
-        self._read_only = read_only
+        self.linked_elsewhere = linked_elsewhere  # to another process, with which this one shares its port
+        versions = (protocol,) if protocol else (1, 2)
+        self._greeting = m.Greeting(
+            versions=versions, release=__version__, run=run, read_only=read_only, queues=True, rounds=rounds
+        )
         self._trusted = trust()
         self._labels = list(addresses)  # each becomes a name once its site has answered
         self._addresses = tuple(addresses)
@@ -53,7 +58,7 @@ class SiteRegistry:
             self._labels[link.place] = name
         self._links.add(link)
         try:
-            site = await _greet(link, self.run, self._versions, self._read_only)
+            site = await _greet(link, self._greeting)
             if isinstance(site, ConnectFailure):
                 self._note(name, site)
                 return False
@@ -103,12 +108,19 @@ class SiteRegistry:
         refusing = {name for name, failure in self._failures.items() if failure.refused}
         return [name for name in self.expected() if name not in linked and name not in refusing]
 
+    def awaited_to_dial_in(self) -> list[str]:
+        """A site that has refused may be mended and dial again, so these are not left out."""
+        dialled, linked = set(self._labels), {site.name for site in self.linked()}
+        return [name for name in self.expected() if name not in dialled and name not in linked]
+
     def has_linked(self, name: str) -> bool:
         return name in self._once_linked
 
     def why_missing(self, name: str) -> str:
         if name in self._failures:
             return self._failures[name].reason
+        if name in self.linked_elsewhere():
+            return "it is linked to another job of this coordinator, and has not dialled again"
         if name in self._once_linked:
             return "it was between two links as the round began"
         return "it has not answered yet" if name in self._labels else "it has not dialled in"
@@ -133,15 +145,12 @@ class SiteRegistry:
         self.changed.set()
 
 
-async def _greet(
-    link: Link, run: bytes, versions: tuple[int, ...], read_only: bool
-) -> RemoteSite | ConnectFailure:
+async def _greet(link: Link, greeting: m.Greeting) -> RemoteSite | ConnectFailure:
     """Agrees on the protocol and the run, and checks the site's signed key."""
+    run, versions = greeting.run, greeting.versions
     try:
         with suppress(LinkLost):  # why it closed may be waiting to be read
-            await link.send_promptly(
-                m.Greeting(versions=versions, release=__version__, run=run, read_only=read_only).encode()
-            )
+            await link.send_promptly(greeting.encode())
         reply = m.decode(await link.receive_promptly(), m.Hello, m.Incompatible, m.Refused)
     except LinkLost as loss:
         return ConnectFailure(str(loss), loss.is_refusal)

@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache
-from typing import TypeVar
+from time import monotonic
+from typing import NamedTuple, TypeVar
 
 from secagg_fl.protocol.contribution import Members
 from secagg_fl.protocol.refusal import Code
@@ -44,6 +45,15 @@ class Exclusion(Exception):
 Failures = dict[str, Exclusion]
 
 
+class Waiting(NamedTuple):
+    """How long a task may take and may be queued, and who hears of it meanwhile."""
+
+    timeout: float
+    queue_timeout: float
+    plot: PlotFor
+    queued: Callable[[str, str], None]  # takes a site's name and what it waits for
+
+
 class RemoteSite:
     """One linked site. Each of its methods raises Exclusion for any fault, the site's or the link's."""
 
@@ -63,7 +73,11 @@ class RemoteSite:
         self.excluded_from: dict[str, Exclusion] = {}  # by kind of task: refusals that last until a restart
         self.hung_up_because: str | None = None
         self.bytes_down = self.bytes_up = 0
-        self._holds = frozenset(hello.holds)
+        self.working_since: float | None = None
+        self.task_seconds = 0.0  # of its latest task, and how that was refused
+        self.refusal: Exclusion | None = None
+        self.queued_behind: str | None = None
+        self._holds, self._dials_again = frozenset(hello.holds), hello.dials_again
         self._sending, self._receiving, self._working = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
         self._unread: dict[int, deque[m.Message]] = {stream: deque() for stream in m.STREAMS}
 
@@ -114,19 +128,44 @@ class RemoteSite:
         )
         self.has_fresh_status = True
 
-    async def run(self, task: m.RunTask, blobs: Sequence[Blob], timeout: float, plot: PlotFor) -> m.Ready:
+    async def dial_again(self) -> None:
+        if self._dials_again and not self._sending.locked():  # or it is asked next time
+            await outcome_of(self._send(m.DialAgain().encode()))
+
+    async def run(self, task: m.RunTask, blobs: Sequence[Blob], waiting: Waiting) -> m.Ready:
         following, metrics = lacking(blobs, self._holds), METRICS in self.discloses
         self._holds = frozenset(blob.digest for blob in blobs) or self._holds
         request = task.model_copy(update={"following": following, "metrics": metrics}).encode()
         await self._send(request, [blobs[position] for position in following])
         async with self._working:  # its time begins when the site has answered the task before
-            with self.checking(f"it did not finish within the `timeout` of {timeout:g} s"):
-                async with asyncio.timeout(timeout):
-                    while isinstance(reply := await self._next(task.stream, self.link.receive), m.Progress):
-                        if not metrics:
-                            break
-                        plot(self.name, reply.points)
+            try:
+                reply = await self._first_answer(task.stream, waiting)
+                if isinstance(reply, m.Queued):
+                    await self._wait_in_queue(task.stream, printable(reply.behind), waiting)
+                    reply = await self._first_answer(task.stream, waiting)
+            finally:
+                self.working_since = self.queued_behind = None
+            self.refusal = Exclusion.of(reply) if isinstance(reply, m.Refused) else None
+            with self.checking():
                 return _expected(reply, m.Ready)
+
+    async def _first_answer(self, stream: int, waiting: Waiting) -> m.Message:
+        self.working_since, self.queued_behind = (began := monotonic()), None
+        with self.checking(f"it did not finish within the `timeout` of {waiting.timeout:g} s"):
+            async with asyncio.timeout(waiting.timeout):
+                while isinstance(reply := await self._next(stream, self.link.receive), m.Progress):
+                    if METRICS not in self.discloses:
+                        break
+                    waiting.plot(self.name, reply.points)
+        self.task_seconds = monotonic() - began
+        return reply
+
+    async def _wait_in_queue(self, stream: int, behind: str, waiting: Waiting) -> None:
+        self.working_since, self.task_seconds, self.queued_behind = None, 0.0, behind
+        waiting.queued(self.name, behind)
+        with self.checking(f"it waited for {behind} past the `queue_timeout` of {waiting.queue_timeout:g} s"):
+            async with asyncio.timeout(waiting.queue_timeout):
+                _expected(await self._next(stream, self.link.receive), m.Queued)
 
     async def receive_tensors(self, listed: m.BlobList, sizes: Mapping[str, int]) -> dict[str, Blob]:
         """The model that the site discloses, whose tensors must have these sizes in bytes."""

@@ -140,7 +140,7 @@ async def _fit(
                 progress.warn("a resume does not read `start_from`. To start from it, choose another `out`")
 
         federation = stack.enter_context(server.federation(opener.state.run, settings, progress))
-        await federation.availability.wait_for_start(patience)
+        await federation.wait_for_start(patience)
         runner = None
         if history and run and federation.selection and not is_over:
             await propose_selection(await QueryRunner.of(federation))
@@ -158,8 +158,11 @@ async def _fit(
         rows = RowReport(run, federation, run.state, evaluator)
         if not is_over:
             await rows.begin(runner.sites if runner else (), bool(callbacks.config_for_round))
+        if isinstance(config.trainer, str) and not is_over:
+            await federation.reserve_trainer(config.trainer)
         with RunWriter(run, folder, progress) as writer:
-            federation.dispatcher.plot, writer.folds = writer.plot_site, folds
+            dispatcher, writer.folds = federation.dispatcher, folds
+            dispatcher.waiting = dispatcher.waiting._replace(plot=writer.plot_site)
             job = Job(run, federation, evaluator, rows, writer, callbacks)
             writer.why, writer.failure = await job.run(), job.outcome.failure()
         if not is_over:

@@ -144,6 +144,7 @@ class StudyKeys(TypedDict, total=False):
     split: Literal["all", "train"] | None
     categories: Mapping[str, Sequence[Any]] | None
     timeout: float | None
+    queue_timeout: float | None
     join_timeout: float | None
     rejoin_timeout: float | None
 

@@ -36,7 +36,7 @@ class FixedSites:
         if named:
             await self._wait_for(named, federation.settings.join_timeout)
         else:
-            await federation.availability.wait_for_start(federation.settings.join_timeout)
+            await federation.wait_for_start(federation.settings.join_timeout)
             self._sites, missing = await self._available()
             if missing:
                 raise JobError(f"some sites cannot take part. {_ELSE}{by_reason(missing)}")
@@ -64,6 +64,7 @@ class FixedSites:
 
     async def ask(self, study: Study, step: StudyStep[Any]) -> list[int]:
         spec = self._spec(StudyTask.of(study, step), [QUERY_PREFIX + field for field in step.fields])
+        self._federation.progress.phase(f"analysis {step.analysis.name}")
         for _ in range(_ATTEMPTS):
             await self._wait_for(study.sites, self._federation.settings.rejoin_timeout)
             results = await self._federation.dispatcher.run(spec, self._sites, len(study.sites))

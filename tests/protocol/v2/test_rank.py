@@ -10,7 +10,6 @@ from secagg_fl.protocol.total import MaskedTotal
 from secagg_fl.protocol.v2 import client
 from secagg_fl.protocol.v2.ring import RingParameters
 from secagg_fl.transport import messages as m
-from secagg_fl.worker.connection import ConnectionHandler
 from tests.federation import linear, rows
 from tests.protocol.core import TASK
 from tests.protocol.tap import read, tapped
@@ -116,9 +115,7 @@ async def fit_with_a_slow_site(federation, view, late_answer, rounds):
 
 
 @pytest.fixture
-async def six(federation, monkeypatch):
-    # A link that is hung up in mid-upload takes a second to close, and the next job comes sooner.
-    monkeypatch.setattr(ConnectionHandler, "_is_busy", lambda _: False)
+async def six(federation):
     return await federation.start({name: (rows(8, n), rows(4, n)) for n, name in enumerate("abcdef")})
 
 

@@ -1,0 +1,139 @@
+"""A site that serves two coordinators keeps their datasets, members, approvals and runs apart."""
+
+import asyncio
+import json
+
+import pytest
+
+import secagg_fl as fl
+from secagg_fl.coordinator.federation.registry import SiteRegistry
+from secagg_fl.local import make_members
+from secagg_fl.worker.approvals import Approvals
+from secagg_fl.worker.settings import WorkerSettings
+from tests.cli.sites import free_address
+from tests.faults.relayed import assert_plain_mean, full_batch, network, train_rows
+from tests.federation import HUB, rows
+from tests.worker.test_several_jobs import Gate, until
+
+BOTH = {HUB: {"datasets": ["d"]}, "lab": {"datasets": ["d"]}}
+
+
+async def start(federation, coordinators, extra=(), **settings):
+    make_members(federation.root, [HUB, "lab", *"abc", *extra])
+    for site in "abc":
+        datasets = {"d": (train_rows(site), rows(4)), "e": train_rows(site)}
+        await federation.add(site, None, **{"datasets": datasets, "coordinators": coordinators} | settings)
+
+
+async def fit(federation, member, config, dataset="d", listen=None, **keys):
+    place = {"listen": listen} if listen else {"workers": federation.addresses}
+    async with fl.Coordinator(federation.root / member, **place) as coordinator:
+        return await coordinator.fit(config, dataset=dataset, **{"rounds": 1, "rejoin_timeout": 0} | keys)
+
+
+async def test_each_gets_only_its_own_datasets_whoever_dials(federation):
+    address, model = free_address(), network()
+    await start(federation, {HUB: {"datasets": ["d"]}, "lab": {"datasets": ["e"], "connect": address}})
+    (federation.root / f"lab/trust/{HUB}.crt").unlink()
+
+    jobs = fit(federation, HUB, full_batch(model)), fit(federation, "lab", full_batch(model), "e", address)
+    for result in await asyncio.gather(*jobs):
+        assert_plain_mean(model, result)
+
+    with pytest.raises(fl.Error, match="no dataset of that name"):
+        await fit(federation, HUB, full_batch(model), "e")
+    with pytest.raises(fl.Error, match="no dataset of that name"):
+        await fit(federation, "lab", full_batch(model), "d", address)
+
+
+async def test_a_policy_starts_from_the_common_one_and_an_approval_is_for_one_coordinator(federation):
+    terms = BOTH | {"lab": {"datasets": ["d"], "policy": {"max_epochs": 1}}}
+    await start(federation, terms, policy={"require_approval": True})
+    with pytest.raises(fl.JobError, match="approve"):
+        await fit(federation, HUB, full_batch(network()))
+    for approvals in (Approvals(federation.root / site) for site in "abc"):
+        approvals.approve(approvals.pending()[0].stem)
+
+    await fit(federation, HUB, full_batch(network(), epochs=2))
+    with pytest.raises(fl.JobError, match="max_epochs"):
+        await fit(federation, "lab", full_batch(network(), epochs=2))
+    with pytest.raises(fl.JobError, match="approve"):
+        await fit(federation, "lab", full_batch(network()))
+    assert "Asked for by: lab" in Approvals(federation.root / "a").pending()[0].read_text()
+
+
+async def test_one_coordinator_cannot_name_the_run_of_another(federation, tmp_path, monkeypatch):
+    await start(federation, BOTH)
+    set_up = SiteRegistry.__init__
+    monkeypatch.setattr(SiteRegistry, "__init__", lambda s, _, *a, **k: set_up(s, b"r" * 16, *a, **k))
+    await fit(federation, HUB, full_batch(network(3)))
+    (of_hub,) = (tmp_path / "a/runs").glob("d-*/model.safetensors")
+    before = of_hub.read_bytes()
+
+    await fit(federation, "lab", full_batch(network(4)))
+
+    assert of_hub.read_bytes() == before
+    assert (tmp_path / "a/runs/lab" / of_hub.parent.name / of_hub.name).read_bytes() != before
+
+
+async def test_all_means_a_coordinators_own_sites(federation):
+    terms = BOTH | {"lab": {"datasets": ["d"], "sites": ["b", "c", "a", "x"]}, HUB: {"datasets": "d"}}
+    terms[HUB] |= {"sites": [*"abc"]}
+    await start(federation, terms, extra="x", policy={"min_workers": "all"})
+
+    await fit(federation, HUB, full_batch(network()))
+    with pytest.raises(fl.JobError, match="4"):
+        await fit(federation, "lab", full_batch(network()))
+
+
+async def test_no_coordinator_is_told_the_name_of_another(federation, capsys, logs, own_threads):
+    await start(federation, BOTH, scorers={"gate": (gate := Gate())})
+    first = asyncio.create_task(fit(federation, HUB, full_batch(network(), scorer="gate")))
+    await until(gate.reached.is_set)
+    second = asyncio.create_task(fit(federation, "lab", full_batch(network())))
+    try:
+        await until(lambda: "of lab waits for a task of run" in logs.of("a"))
+    finally:
+        gate.opened.set()
+    await asyncio.gather(first, second)
+
+    told = capsys.readouterr().err
+    assert "waiting for a task of another coordinator's job" in told and f"of {HUB}" not in told
+
+
+async def test_both_spend_one_budget(federation, tmp_path):
+    make_members(tmp_path, [HUB, "lab", *"abc"])
+    for site in "abc":
+        source = {"loader": lambda: rows(200), "budget": {"epsilon": 1.3, "delta": 1e-5}}
+        await federation.add(site, source, coordinators=BOTH)
+    config = fl.ModelConfig(model=network(), batch_size=100, privacy={"epsilon": 1.0})
+
+    await fit(federation, HUB, config)
+    with pytest.raises(fl.JobError, match="budget"):
+        await fit(federation, "lab", config)
+
+    def spent():
+        return json.loads(next((tmp_path / "a/status").glob("*.json")).read_text())["budgets"]["d"]["spent"]
+
+    assert await until(spent) == pytest.approx(1.0, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"coordinators": {"lab": {"datasets": ["d"]}}}, r'Add \[coordinators."hub"\]'),
+        ({"coordinators": BOTH | {"lab": {"datasets": ["dd"]}}}, "dataset 'dd'.*one of: d"),
+        ({"coordinators": BOTH | {"lab": {}}}, "`coordinators.lab.datasets` is missing"),
+        ({"coordinators": BOTH | {"lab": {"dataset": "d"}}}, "did you mean `datasets`"),
+        ({"coordinators": BOTH | {"lab": {"datasets": "d", "policy": {"strikt": 1}}}}, "mean `strict`"),
+        (
+            {"coordinators": BOTH | {"lab": {"datasets": "d", "policy": {"share": "model"}}}},
+            "`share` differs",
+        ),
+        ({"coordinators": BOTH | {"lab": {"datasets": "d", "policy": {"max_message_bytes": 1}}}}, "Move it"),
+        ({"coordinators": BOTH, "listen": None, "connect": "127.0.0.1:1"}, "set one of `listen`.*for lab"),
+    ],
+)
+def test_mistakes_are_named(keys, message):
+    with pytest.raises(fl.SetupError, match=message):
+        WorkerSettings.checked({"coordinator": HUB, "listen": "127.0.0.1:0", "datasets": {"d": 1}} | keys)
