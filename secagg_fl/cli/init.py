@@ -15,5 +15,7 @@ def make_member(folder: Path, name: str | None) -> None:
     click.echo(f"name         {member.name}\nfingerprint  {member.fingerprint}\n")
     if existed:
         click.echo("The key is unchanged. After a change of name, the others need the new certificate.")
-    click.echo(f"Send {trust.file_of(trust.identity().member)} to every other member.")
-    click.echo(f"Add each of theirs with: secagg-fl trust {folder} FILE.crt")
+    click.echo(f"A site sends {trust.file_of(trust.identity().member)} to the coordinator.")
+    click.echo(f"  With the roster that comes back: secagg-fl join {folder} roster.txt")
+    click.echo("A coordinator collects those files.")
+    click.echo(f"  Then: secagg-fl roster {folder} FILE.crt... --address HOST:PORT")

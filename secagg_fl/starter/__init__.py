@@ -1,13 +1,14 @@
 """Makes a member's folder: its key, its certificate and starter files."""
 
 import os
+import shutil
 from importlib import resources
 from pathlib import Path
 
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from secagg_fl.files import explaining_os_errors
+from secagg_fl.files import explaining_os_errors, replacing
 from secagg_fl.transport.identity import KEY_FILE, Member, certify, check_name, read_key
 from secagg_fl.transport.trust import TrustFolder
 
@@ -34,6 +35,22 @@ def init(folder: str | os.PathLike[str], name: str | None = None) -> Member:
             for file in STARTER_FILES:
                 (path / file).write_bytes(resources.files(__package__).joinpath(file).read_bytes())
     return member
+
+
+def starter_text(file: str) -> str:
+    return resources.files(__package__).joinpath(file).read_text("utf-8")
+
+
+def save_settings(path: Path, text: str) -> None:
+    """Keeps the file's mode, since a proxy's password may be in it."""
+    with (
+        explaining_os_errors(f"cannot write {path}", fix=""),
+        replacing(path.resolve(), durable=True) as file,
+    ):
+        file.touch()
+        if path.exists():
+            shutil.copymode(path, file)
+        file.write_text(text, encoding="utf-8")
 
 
 def _create_key(path: Path) -> Ed25519PrivateKey:

@@ -1,7 +1,10 @@
 """A member's Ed25519 key, and the certificate that gives it a name."""
 
 import datetime
+import os
 import re
+import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -16,10 +19,17 @@ from secagg_fl.files import read_text
 from secagg_fl.text import os_reason
 
 KEY_FILE = "identity.key"
+MAX_CERTIFICATE_BYTES = 2**20
+NOT_A_CERTIFICATE = (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion)
 # Valid for all time, so that neither expiry nor a wrong clock ever stops a federation.
 _VALID_FROM = datetime.datetime(1970, 1, 2, tzinfo=datetime.UTC)
 _VALID_UNTIL = datetime.datetime(9999, 12, 31, 23, 59, 59, tzinfo=datetime.UTC)
 _UNFIT_FOR_A_FILE_NAME = re.compile(r'[/\\:*?"<>|]|^[-.\s]|[.\s]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.I)
+# Cyrillic and Greek letters, digits and signs that pass for a Latin letter or a dash.
+_LOOK_ALIKE = str.maketrans(
+    "аеорсухіјѕԁһАВЕКМНОРСТХУІЈЅοινΑΒΕΖΗΙΚΜΝΟΡΤΥΧı01I‐‒–—−_ ",  # noqa: RUF001
+    "aeopcyxijsdhABEKMHOPCTXYlJSoivABEZHlKMNOPTYXiOll-------",
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,26 @@ def check_name(name: str) -> None:
         )
 
 
+def refuse_confusable(members: Iterable[Member]) -> None:
+    """People check a list of members by eye, so no two may pass for each other."""
+    seen: dict[tuple[str, object], Member] = {}
+    for member in members:
+        bare = "".join(c for c in unicodedata.normalize("NFKD", member.name) if not unicodedata.combining(c))
+        for trait in (("key", member.key), ("case", bare.casefold()), ("look", bare.translate(_LOOK_ALIKE))):
+            other = seen.setdefault(trait, member)
+            if other is member:
+                continue
+            if other.key == member.key:
+                raise SetupError(
+                    f"{other.name} and {member.name} have the same key. "
+                    "Each member makes its own with `secagg-fl init`; leave out a former name."
+                )
+            raise SetupError(
+                f"the names {other.name!a} and {member.name!a} look alike. "
+                "One member takes another name, with `secagg-fl init FOLDER --name NAME`."
+            )
+
+
 def certify(key: Ed25519PrivateKey, name: str) -> Member:
     """The same key and name always give the same bytes."""
     check_name(name)
@@ -69,10 +99,18 @@ def certify(key: Ed25519PrivateKey, name: str) -> Member:
     return Member(name, public.public_bytes_raw(), certificate.public_bytes(serialization.Encoding.PEM))
 
 
+def read_small_text(path: Path, most_bytes: int, what: str) -> str:
+    if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (it never raises)
+        raise SetupError(f"cannot read {path}: it is not a file. Name the file of {what}.")
+    if os.path.exists(path) and path.stat().st_size > most_bytes:  # noqa: PTH110
+        raise SetupError(f"{path} is not {what}: it is larger than {most_bytes >> 20} MiB. Check the path.")
+    return read_text(path)
+
+
 def read_member(path: Path) -> Member:
     try:
-        return _parse_certificate(read_text(path))
-    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion) as error:
+        return parse_certificate(read_small_text(path, MAX_CERTIFICATE_BYTES, "a certificate"))
+    except NOT_A_CERTIFICATE as error:
         if not path.is_file():
             raise
         why = f" ({error})" if isinstance(error, SetupError) else ""
@@ -82,7 +120,7 @@ def read_member(path: Path) -> Member:
 
 
 @lru_cache(maxsize=4096)
-def _parse_certificate(pem: str) -> Member:
+def parse_certificate(pem: str) -> Member:
     (certificate,) = x509.load_pem_x509_certificates(pem.encode())
     (name,) = (str(a.value) for a in certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME))
     key = certificate.public_key()

@@ -3,7 +3,8 @@
 import math
 import os
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from time import monotonic
 
@@ -42,8 +43,10 @@ class TrustFolder:
     def _read(self) -> Mapping[str, Member]:
         stamps = self._list()
         if stamps != self._stamps:
-            files = [self.path / name for name, *_ in stamps]
-            by_file = {file: read_member(file) for file in files}
+            by_file = {}
+            for file in (self.path / name for name, *_ in stamps):
+                with _unless_removed(file):
+                    by_file[file] = read_member(file)
             _refuse_repeats(by_file)
             self._members = {m.name: m for m in sorted(by_file.values(), key=lambda m: m.name)}
             self._files = {member.name: file for file, member in by_file.items()}
@@ -67,24 +70,41 @@ class TrustFolder:
         return Identity(member, key)
 
     def add(self, member: Member) -> None:
-        """A key that is trusted under another name takes the new one. A name never changes its key."""
-        old, path = self.holder_of(member.key), self.path / f"{member.name}.crt"
-        if old == member:
-            return
-        for other in self().values():
-            if other != old and (
-                other.name.casefold() == member.name.casefold() or self.file_of(other) == path
-            ):
+        self.write(self.changed([member]))
+
+    def changed(self, adding: Iterable[Member], removing: Collection[str] = ()) -> dict[str, Member]:
+        """The members after such a change. A key may take a new name, but a name never takes a new key."""
+        by_key = {member.key: member for member in self().values() if member.name not in removing}
+        by_name = {member.name.casefold(): member for member in by_key.values()}
+        for member in adding:
+            other = by_name.setdefault(member.name.casefold(), member)
+            if other.key != member.key:
+                if self().get(other.name) != other:
+                    raise SetupError(f"two certificates give {member.name} different keys. Leave one out.")
                 raise SetupError(
                     f"{self.file_of(other)} already holds another key ({other.fingerprint}). "
                     f"If {member.name} really has a new key, delete that file first."
                 )
-        with explaining_os_errors(f"cannot write {path}", fix=""):
+            by_key[member.key] = member
+        return {member.name: member for member in by_key.values()}
+
+    def write(self, members: Mapping[str, Member]) -> None:
+        """Makes the folder hold just these. It is valid after every step, for a reader or a crash."""
+        self._listed = (-math.inf, 0)
+        now, files = self(), self._files
+        going = [files[name] for name in now if members.get(name) != now[name]]
+        taken = {file.name.casefold() for file in set(files.values()) - set(going)}
+        with explaining_os_errors(f"cannot write in {self.path}", fix=""), ExitStack() as renames:
             self.path.mkdir(exist_ok=True)
-            with replacing(path) as partial:
-                partial.write_bytes(member.certificate)
-                if old:
-                    self.file_of(old).unlink()
+            for member in members.values():
+                if now.get(member.name) != member:
+                    name = f"{member.name}.crt"
+                    if name.casefold() in taken:  # somebody saved another member under that name
+                        name = f"{member.name}-{member.key.hex()[:16]}.crt"
+                    partial = renames.enter_context(replacing(self.path / name, durable=True))
+                    partial.write_bytes(member.certificate)
+            for file in going:
+                file.unlink()
         self._listed = (-math.inf, 0)
 
     def _list(self) -> list[tuple[str, int, int, int]]:
@@ -92,13 +112,28 @@ class TrustFolder:
         try:
             with os.scandir(self.path) as entries:
                 for entry in entries:
-                    if entry.name.lower().endswith(".crt") and not entry.name.startswith("."):
-                        stat = entry.stat()
-                        stamps.append((entry.name, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size))
+                    if is_certificate_name(entry.name):
+                        with _unless_removed(entry):
+                            stat = entry.stat()
+                            stamps.append((entry.name, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size))
         except OSError as error:
             if self.path.exists():
                 raise SetupError(f"cannot read {error.filename}: {os_reason(error)}.") from None
         return sorted(stamps)
+
+
+def is_certificate_name(file_name: str) -> bool:
+    return file_name.lower().endswith(".crt") and not file_name.startswith(".")
+
+
+@contextmanager
+def _unless_removed(file: os.PathLike[str]) -> Iterator[None]:
+    """A member may be removed while the folder is read."""
+    try:
+        yield
+    except (OSError, SetupError):
+        if os.path.lexists(file):
+            raise
 
 
 def _refuse_repeats(by_file: Mapping[Path, Member]) -> None:
