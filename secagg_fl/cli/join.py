@@ -131,7 +131,7 @@ def _needed_by_others(
     old: Mapping[str, Member], others: Mapping[str, Roster], by_hand: Sequence[str], last: Roster | None
 ) -> dict[str, str]:
     """The trusted members that this roster must leave alone, each with a coordinator that needs it."""
-    needed = {}
+    needed: dict[str, str] = {}
     for coordinator in by_hand:  # with no roster, any member that did not come by this one's may be its own
         needed |= {n: coordinator for n in old if n == coordinator or not (last and n in last.members)}
     for coordinator, other in others.items():
@@ -170,10 +170,11 @@ def _notes(
         notes.append(f"warning: this brings back {listed(back)}, with the key that was removed from trust/.")
     if staying := [n for n in before if n in needed and n not in roster.members]:
         notes.append(f"No longer in this roster, but kept in trust/ for another: {listed(staying)}.")
-    if by_hand and (added := sorted(roster.members.keys() - old.keys())):
+    if by_hand:
         notes.append(
-            f"warning: {listed(by_hand)} has no roster here, so its sums may hold any site in trust/, "
-            f"and now {listed(added)} too."
+            f"warning: {listed(by_hand)} has no roster here, so nothing says which members are its sites. "
+            "Ask it for one, or list them as `sites` in its table under [coordinators]. If this site no "
+            "longer serves it, correct `coordinator` in worker.toml first."
         )
     return notes
 
