@@ -1,4 +1,4 @@
-"""Follows both tutorials, the Python one with real processes. Only the ports differ from the pages."""
+"""Follows both tutorials, the Python one with real processes. Only the port differs from the pages."""
 
 import csv
 import glob
@@ -7,28 +7,21 @@ import re
 import runpy
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
-from contextlib import AsyncExitStack, ExitStack, closing, redirect_stdout
+from contextlib import AsyncExitStack, closing, redirect_stdout
 from pathlib import Path
 
 import pytest
 
 import secagg_fl as fl
 from tests.cli.commands import PATIENCE, REPOSITORY, SECAGG_FL, cli, metrics_in, wait_until
-from tests.cli.sites import Sites
+from tests.cli.sites import Sites, free_address
 from tests.docs.pages import blocks
 
 SPREADSHEETS, PYTHON = "docs/tutorials/spreadsheets.md", "docs/tutorials/python.md"
-SITES = {"clinic-a": "8701", "clinic-b": "8702", "clinic-c": "8703"}
+SITES = ("clinic-a", "clinic-b", "clinic-c")
 ENVIRONMENT = {"PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "no_proxy": "*"}
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [str(server.getsockname()[1]) for server in held]
 
 
 def run_script(file, *arguments):
@@ -48,7 +41,7 @@ class Reader:
     """Does what the page says, in the working folder."""
 
     def __init__(self):
-        self.ports = dict(zip(SITES.values(), free_ports(len(SITES)), strict=True))
+        self.address = free_address()
         self.printed = {}  # by command
         self._workers = {}  # by log
 
@@ -56,19 +49,16 @@ class Reader:
         for block in blocks(page):
             if not block.heading.startswith(tuple(f"{step}." for step in steps)):
                 continue
+            text = block.text.replace("127.0.0.1:8700", self.address)
             if block.language == "sh":
-                for line in block.text.splitlines():
+                for line in text.splitlines():
                     self.type(line)
             elif block.language:
-                self._save(re.findall(r"`([\w/-]+\.(?:py|toml))`", block.lead)[-1], block.text)
+                self._save(re.findall(r"`([\w/-]+\.(?:py|toml))`", block.lead)[-1], text)
 
     def _save(self, name, text):
-        files = {name: text}
-        if name.endswith("worker.toml"):
-            files = {f"{site}/worker.toml": text.replace("8701", port) for site, port in SITES.items()}
-        for file, content in files.items():
-            content = re.sub("|".join(self.ports), lambda port: self.ports[port[0]], content)
-            Path(file).write_text(content, encoding="utf-8")
+        for file in [f"{site}/worker.toml" for site in SITES] if name.endswith("worker.toml") else [name]:
+            Path(file).write_text(text, encoding="utf-8")
 
     def type(self, line):
         words = [name for word in shlex.split(line) for name in sorted(glob.glob(word)) or [word]]  # noqa: PTH207
@@ -82,6 +72,11 @@ class Reader:
                     shutil.copy(file, folder)
             case ["secagg-fl", "worker", file]:
                 self._start(file)
+            case ["secagg-fl", "join", site, *arguments]:  # the flag stands in for pasting at the prompt
+                pasted = re.findall(r"(?m)^fingerprint +(\S+)", "".join(self.printed.values()))[-1]
+                self._run(["join", site, *(a for a in arguments if a != "--start"), "--fingerprint", pasted])
+                if "--start" in arguments:  # tests/cli/test_join.py starts real processes that way
+                    self._start(f"{site}/worker.toml")
             case ["secagg-fl", *arguments]:
                 self.printed[line] = self._run(arguments)
             case ["python", *arguments]:
@@ -130,7 +125,7 @@ def reader(folder):
 @pytest.mark.slow
 def test_the_numbered_steps_train_a_model_that_reads_digits(reader):
     reader.follow(SPREADSHEETS, [2, 3])  # step 1 is the installation
-    reader.follow(PYTHON, range(2, 10))
+    reader.follow(PYTHON, range(1, 10))
 
     run = Path("hub/runs/digits")
     assert "would run with all 3 sites" in reader.printed["secagg-fl check hub/job.toml"]
