@@ -90,14 +90,50 @@ def _init(folder: Path, name: str | None) -> None:
     make_member(folder, name)
 
 
+@main.command("roster")
+@click.argument("folder", type=_PATH)
+@click.argument("certificates", type=_PATH, nargs=-1, metavar="[FILE.crt | FOLDER_OF_THEM]...")
+@click.option("--address", metavar="HOST:PORT", help="What the sites dial, or `none`. Default: as before.")
+@click.option("--remove", multiple=True, metavar="NAME", help="Take this member out.")
+@click.option("--replace", multiple=True, metavar="NAME", help="Accept this member's new key.")
+@click.option("--serial", type=int, metavar="N", help="Its number, if the last roster was lost.")
+@click.option("--out", type=_PATH, metavar="FILE", help="Default: FOLDER/roster.txt.")
+def _roster(folder: Path, **options: Any) -> None:
+    """At the coordinator: sign the list of all members, for the sites to join."""
+    from secagg_fl.cli.roster import make_roster
+
+    make_roster(folder, **options)
+
+
+@main.command("join")
+@click.argument("folder", type=_PATH)
+@click.argument("roster", type=_PATH)
+@click.option("--fingerprint", help="The roster's, as the other members gave it to you. Default: it asks.")
+@click.option("--dataset", "datasets", multiple=True, metavar="NAME[=FILE]", help="Serve this data.")
+@click.option("--label", metavar="COLUMN", help="The column to predict.")
+@click.option("--ignore", multiple=True, metavar="COLUMN", help="A column to leave out.")
+@click.option("--test-fraction", type=float, metavar="SHARE", help="The share of rows to test on.")
+@click.option("--listen", metavar="HOST:PORT", help="Let the coordinator dial this site.")
+@click.option("--start", is_flag=True, help="Then serve, as `secagg-fl worker` does.")
+@click.pass_context
+def _join(context: click.Context, /, folder: Path, start: bool, **options: Any) -> None:
+    """At a site: trust a roster's members, and write worker.toml."""
+    from secagg_fl.cli.join import join_roster
+
+    join_roster(folder, starting=start, **options)
+    if start:
+        context.invoke(_worker, file=folder / "worker.toml")
+
+
 @main.command("trust")
 @click.argument("folder", type=_PATH)
 @click.argument("certificates", type=_PATH, nargs=-1, metavar="[FILE.crt]...")
-def _trust(folder: Path, certificates: tuple[Path, ...]) -> None:
-    """List the members that FOLDER trusts, or add some."""
-    from secagg_fl.cli.trust import add_or_list_trusted
+@click.option("--remove", multiple=True, metavar="NAME", help="Stop trusting this member.")
+def _trust(folder: Path, certificates: tuple[Path, ...], remove: tuple[str, ...]) -> None:
+    """List the members that FOLDER trusts, or add or remove some."""
+    from secagg_fl.cli.trust import change_or_list_trusted
 
-    add_or_list_trusted(folder, certificates)
+    change_or_list_trusted(folder, certificates, remove)
 
 
 @main.command("worker")
