@@ -210,7 +210,7 @@ async def test_a_round_is_done_again_while_the_one_before_is_still_being_saved(
         write(path, header, *rest)
 
     monkeypatch.setattr(checkpoint, "write", slow_disk)
-    before_sending(monkeypatch, "b", ("Ready", 3), relayed.relays["b"].cut, m.TRAINING)
+    before_sending(monkeypatch, "b", ("Ready", 4), relayed.relays["b"].cut, m.TRAINING)
     before_sending(monkeypatch, "a", ("Opened", 5), may_write.set, m.TRAINING)  # the second try's bounds
     work.hold("train", 3, "b")
     before_sending(monkeypatch, "b", ("Opened", 2), lambda: work.release("train", 3), m.SCORING)
