@@ -18,6 +18,10 @@ from secagg_fl.protocol.parameters import MIN_SITES
 
 _BACKSLASH_HINT = "A path with backslashes needs 'single' quotes."
 _MAY_SPAN_LINES = ("query", "where", "purpose")
+_MAX_DEPTH = 150  # of tables and lists in one another
+_DEEP_KEY = re.compile(  # for which tomllib takes time and memory as the square of its parts
+    rf"""(?:^|[{{,\[])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){{{_MAX_DEPTH}}}""", re.M
+)
 _KINDS = {
     "bool_type": "true or false, without quotes",
     "int_type": "a whole number",
@@ -68,8 +72,13 @@ class Settings(BaseModel):
 
 def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path)
+    too_deep = SetupError(f"{path} nests tables or lists more than {_MAX_DEPTH} deep. Flatten them.")
+    if _DEEP_KEY.search(text):
+        raise too_deep
     try:
         values = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1].strip() if place else ""
@@ -78,10 +87,30 @@ def read_toml(path: Path) -> dict[str, Any]:
         hint = f'Set each key once, and put text in "straight" quotes. {_BACKSLASH_HINT}'
         if "\u00a0" in line:
             hint = "That line holds a no-break space, as text from a web page does. Type its spaces again."
+        elif key := _unquoted_key(line):
+            hint = f'A key with letters other than a to z needs quotes, as in "{key}".'
         raise SetupError(f"{path} is not valid TOML: {error}.{shown}{hint}") from None
+    except ValueError:
+        raise SetupError(f"{path} holds a number of thousands of digits. Shorten it.") from None
+    if _depth(values) > _MAX_DEPTH:
+        raise too_deep
     with blaming(path):
         _refuse_escapes(values, "")
     return values
+
+
+def _unquoted_key(line: str) -> str | None:
+    bare = re.sub(r"""#.*|"[^"]*"|'[^']*'""", "", line)
+    keys = bare if bare.startswith("[") else " ".join(re.findall(r"[^=,{]*(?==)", bare))
+    return next((key for key in re.findall(r"[\w-]+", keys) if not key.isascii()), None)
+
+
+def _depth(table: dict[str, Any]) -> int:
+    depth, level = 0, list[Any]([table])
+    while level:
+        inside = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        depth, level = depth + 1, [value for value in inside if isinstance(value, dict | list)]
+    return depth
 
 
 def _refuse_escapes(table: Mapping[str, Any], prefix: str) -> None:

@@ -17,8 +17,11 @@ import torch
 from secagg_fl.cli.output import counted, say
 from secagg_fl.data.inputs import Inputs, read_inputs
 from secagg_fl.data.names import column_name
+from secagg_fl.data.readers.arrays import ArrayReader, require_room_for
+from secagg_fl.data.readers.base import unused_keys
 from secagg_fl.errors import SetupError
 from secagg_fl.files import explaining_os_errors, replacing
+from secagg_fl.limits import within_memory
 from secagg_fl.model.batch import LABEL_KEYS, Binding, InputTypes, Parameters
 from secagg_fl.model.outputs import scores_in
 from secagg_fl.references import result_of
@@ -28,7 +31,7 @@ from secagg_fl.studies.fitted import FittedModel
 from secagg_fl.text import listed
 
 _KEYS = "columns|missing|skip_rows|keep_rows|decimal|sheet|encoding"  # of worker.toml, which here are flags
-_KEYS += "|keep_codes|date_order|censored|image|url|password_env|query_timeout"
+_KEYS += "|keep_codes|date_order|censored|image|url|password_env|query_timeout|max_megapixels"
 _KEY = re.compile(rf'`({_KEYS})`|\b({_KEYS}) = (\[(?:"[^"]*"|[^]"])*\]|"[.,]"|"[dmy]{{3}}")')
 _MAX_ROWS, _MAX_VALUES = 256, 2**21  # in one batch
 
@@ -39,13 +42,17 @@ def run_prediction(
     if out is not None:
         _check_out(out, file)
     if fitted := FittedModel.find(run):
+        if model:
+            raise SetupError(f"--model is for a `site_model`, and {run} is a study's model. Leave it out.")
         return _write(_fitted_table(fitted, file, keys), out)
     portable = read_portable(run, result_of(model, Path(), "--model") if model else None)
     known = [feature.name for feature in portable.preprocessing.features] if portable.preprocessing else []
-    with _naming_flags():
+    with _naming_flags(), within_memory(file):
         named = _named_arrays(portable, file)
         inputs = (
-            _by_number(named) if named else read_inputs(portable.preprocessing, file, **_as_keys(keys, known))
+            _by_number(named, file, keys)
+            if named
+            else read_inputs(portable.preprocessing, file, **_as_keys(keys, known))
         )
     for note in inputs.notes:
         _warn(note)
@@ -121,6 +128,8 @@ def _named_arrays(portable: Portable, file: Path) -> dict[str, torch.Tensor]:
     if file.suffix.lower() != ".npz":
         return {}
     # What cannot be read is explained by the reader that follows.
+    with suppress(OSError, BadZipFile):
+        require_room_for(file, {*names, "x"})
     with (
         suppress(OSError, ValueError, TypeError, EOFError, BadZipFile, zlib.error),
         np.load(file, allow_pickle=False) as archive,
@@ -131,11 +140,12 @@ def _named_arrays(portable: Portable, file: Path) -> dict[str, torch.Tensor]:
     return {}
 
 
-def _by_number(named: Mapping[str, torch.Tensor]) -> Inputs:
+def _by_number(named: Mapping[str, torch.Tensor], file: Path, keys: Mapping[str, Any]) -> Inputs:
     if len(lengths := {tensor.shape[:1] for tensor in named.values()}) > 1 or () in lengths:
         raise SetupError(f"the arrays {listed(named)} need one row for each example. Give them one length.")
     rows = torch.arange(lengths.pop()[0])
-    return Inputs({"row": rows.tolist()}, (), rows.__getitem__)
+    notes = unused_keys((key for key, value in keys.items() if value), {file: ArrayReader()})
+    return Inputs({"row": rows.tolist()}, tuple(notes), rows.__getitem__)
 
 
 def _outputs(

@@ -26,6 +26,7 @@ from secagg_fl.data.readers.choice import choose
 from secagg_fl.data.schema import SPOKEN, Schema
 from secagg_fl.data.tables.columns import Array, Rows
 from secagg_fl.errors import SetupError
+from secagg_fl.limits import within_memory
 from secagg_fl.references import describe_error, resolve
 from secagg_fl.text import listed
 
@@ -261,7 +262,7 @@ def _from_files(given: Source, base: Path, key: str) -> Splits:
         raise SetupError(f"`{key}.{stray[0]}` does not apply to {SPOKEN[reader.kind]}. Remove it.")
     if source.image and not (source.label or source.labels or source.mask):
         raise SetupError(f"`{key}.label` is missing: name the column of {path.name} that is to be predicted.")
-    with _under(origin):
+    with _under(origin), within_memory(path):
         train, test = reader.read(path, source, None, labelled=True), None
     readers, files = dict(reader.files(path)), {path: train}
     if source.test:
@@ -269,7 +270,8 @@ def _from_files(given: Source, base: Path, key: str) -> Splits:
             reader, path = choose(
                 source.test, base, reader.kind, lists_images=bool(source.image), strict=True
             )
-            files[path] = test = reader.read_test(path, source, train)
+            with within_memory(path):
+                files[path] = test = reader.read_test(path, source, train)
         readers |= reader.files(path)
     if reader.kind == "table":
         with _under(key):
@@ -282,6 +284,8 @@ def _from_files(given: Source, base: Path, key: str) -> Splits:
     notes += unused_keys((k for k in TableKeys.model_fields if getattr(source, k)), readers)
     if "split_seed" in source.model_fields_set and not source.test_fraction:
         notes.append("`split_seed` has no effect without `test_fraction`. Remove it")
+    if source.max_megapixels and reader.kind == "table":
+        notes.append("`max_megapixels` has no effect without `image`. Remove it")
     if source.date_order and not source.dates:
         notes.append("`date_order` has no effect without `dates`. List the columns of dates there")
     left_out = {"train": left_out_of(train), "test": left_out_of(test)}

@@ -37,6 +37,7 @@ from secagg_fl.data.selection import Selection
 from secagg_fl.data.tables.columns import Rows
 from secagg_fl.errors import SetupError
 from secagg_fl.files import read_text
+from secagg_fl.limits import TooLarge, within_memory
 from secagg_fl.text import listed
 
 
@@ -159,7 +160,8 @@ def read_new_rows(
     labelled: bool,
 ) -> Rows | TensorDataset:
     kind = preprocessing.kind if preprocessing and preprocessing.kind != "other" else "arrays"
-    features, table_keys = preprocessing.features if preprocessing else (), TableKeys()
+    features = preprocessing.features if preprocessing else ()
+    table_keys = TableKeys.checked({"max_megapixels": keys.get("max_megapixels")})
     selection = Selection.from_plain(preprocessing.selection or {} if preprocessing else {})
     names = inputs = [feature.name for feature in features]
     reader, path = choose(given, Path(), kind, lists_images=bool(keys.get("image")))
@@ -183,9 +185,10 @@ def read_new_rows(
     needed = sorted(selection.sources(names))
     wanted = sorted(selection.sources([*names, *(columns_in(selection.where) if selection.where else ())]))
     try:
-        data: Rows | TensorDataset = reader.read(path, table_keys, wanted, labelled)
-    except (SetupError, SchemaMismatch):
-        if labelled or wanted == needed:
+        with within_memory(path):
+            data: Rows | TensorDataset = reader.read(path, table_keys, wanted, labelled)
+    except (SetupError, SchemaMismatch) as error:
+        if labelled or wanted == needed or isinstance(error, TooLarge):
             raise
         data = reader.read(path, table_keys, needed, labelled)  # new rows may lack what only `where` takes
     if isinstance(data, Rows) and preprocessing and preprocessing.selection:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from secagg_fl.data.expressions import parse
 from secagg_fl.data.names import code_of, column_name, key_of, quoted, ticked
-from secagg_fl.settings import Seconds, Settings, Whole, from_numpy
+from secagg_fl.settings import Positive, Seconds, Settings, Whole, from_numpy
 
 LONGEST_SIDE, MOST_VOXELS = 1024, 512**3  # of an image
 MOST_DERIVED = 100  # columns
@@ -116,6 +116,7 @@ class TableKeys(Settings):
     image: ColumnName | None = None
     mask: ColumnName | None = None
     labels: ColumnNames = ()
+    max_megapixels: Positive | None = None
     url: Annotated[str, AfterValidator(_without_password)] | None = None
     query: str | None = None
     password_env: str | None = None

@@ -119,6 +119,28 @@ def test_the_advice_on_rows_that_are_no_records_is_a_flag(trained, new):
     assert cli("predict", trained / "classes", new, "--skip-rows", "15-16").stdout == expected
 
 
+class ByName(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(5, 3)
+
+    def forward(self, features):
+        return self.head(features)
+
+
+def test_a_tables_flag_beside_named_arrays_is_said_to_do_nothing(tmp_path):
+    sites, model = Sites(tmp_path), ByName()
+    try:
+        sites.start({name: rows(9) for name in "abc"})
+        sites.do(sites.federation.fit(config(model), out=tmp_path / "run"))
+    finally:
+        sites.close()
+    np.savez(tmp_path / "new.npz", features=np.ones((2, 5), np.float32))
+    result = cli("predict", tmp_path / "run", tmp_path / "new.npz", "--sheet", "one")
+    assert result.exit_code == 0 and len(result.stdout.splitlines()) == 3
+    assert "--sheet has no effect" in result.stderr
+
+
 def test_no_cell_becomes_a_formula(trained, tmp_path):
     notes = [
         "=1+1",

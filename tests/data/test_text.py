@@ -3,7 +3,7 @@
 import pytest
 
 from secagg_fl.errors import SetupError
-from secagg_fl.files import read_text_and_encoding
+from secagg_fl.files import decoded
 
 # A detector that scores how much a text looks like language gets several of these wrong.
 WESTERN = [
@@ -21,8 +21,7 @@ UNICODE = {"utf-8": "utf-8", "utf-8-sig": "utf-8", "utf-16": "utf-16", "utf-32":
 
 
 def read(folder, data, encoding=None):
-    (folder / "file").write_bytes(data)
-    return read_text_and_encoding(folder / "file", encoding)
+    return decoded(data, folder / "file", encoding)
 
 
 def with_longer_forms(text):

@@ -1,6 +1,7 @@
 """What the start learns of each image, and from that, which ones a model will not see as a person does."""
 
 import math
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,9 +12,12 @@ from typing import Any, Self
 import numpy as np
 
 from secagg_fl.data.images.decoding import FORMATS, Range, decode, to_tensor
-from secagg_fl.data.images.scans import read_scan
+from secagg_fl.data.images.scans import is_scan, read_scan
 from secagg_fl.data.tables.columns import Array, Rows
+from secagg_fl.limits import TooLarge, require_memory
+from secagg_fl.text import printable
 
+MAX_MEGAPIXELS = 128
 _SET_RANGE = (
     "Save all sites' images on one scale, if they are not yet. Then set the job's `picture_range` to the "
     "stored values for black and white"
@@ -35,6 +39,25 @@ _FACTS = [*_MEASURED, ("misplaced", "?"), ("folder_low", "f8"), ("folder_high", 
 _CUT = 1 / 20  # of an image's span; less is the ringing that resampling leaves
 _SAMPLE = 10_000  # values, for a median
 _UNSEEN = 4  # grey levels of 255
+
+
+def require_usable_size(file: Path, max_megapixels: int | None) -> None:
+    """By its header alone. A scan is held against memory as it is read."""
+    from PIL import Image
+
+    if is_scan(file):
+        return
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # of 90 megapixels already
+    with Image.open(file, formats=FORMATS) as image:
+        (width, height), bands = image.size, len(image.getbands())
+    if width * height > (limit := max_megapixels or MAX_MEGAPIXELS) * 10**6:
+        raise TooLarge(
+            printable(
+                f"{file} is {width:,} by {height:,} pixels, and the limit is {limit} megapixels. Shrink or "
+                f"remove it, or set `max_megapixels` to {math.ceil(width * height / 10**6)}."
+            )
+        )
+    require_memory(file, width * height * bands)
 
 
 def measure(file: Path) -> tuple[Any, ...]:

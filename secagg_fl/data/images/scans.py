@@ -1,5 +1,6 @@
 """NIfTI files, DICOM files and folders of DICOM slices, in the units that their rescale gives."""
 
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from secagg_fl.data.images.layout import files_in
 from secagg_fl.data.tables.columns import Array
 from secagg_fl.extras import require_extra
+from secagg_fl.limits import require_memory
 
 NIFTI = (".nii", ".nii.gz")
 _UNEVEN = 0.25  # of the distance between slices
@@ -44,6 +46,7 @@ def _nifti(file: Path) -> Scan:
     image = nibabel.load(file, mmap=False)
     if (stored := image.get_data_dtype()).kind not in "iuf":
         raise ValueError("it holds colours or complex numbers. Save it in grey")
+    require_memory(file, 2 * math.prod(map(int, image.shape[:3])) * stored.itemsize)  # as stored, and upright
     values = np.atleast_3d(image.dataobj[(slice(None),) * min(image.ndim, 3) + (0,) * (image.ndim - 3)])
     white = 1 if stored.kind == "f" else 255 if stored.itemsize == 1 else 65535
     return _upright(values, image.affine, white)._replace(is_stack=np.prod(image.shape) > values.size)
@@ -69,7 +72,14 @@ def _dicom(file: Path) -> Any:
     require_extra("dicom", "DICOM")
     import pydicom
 
-    return pydicom.dcmread(file)
+    require_memory(file, file.stat().st_size)
+    read = pydicom.dcmread(file)
+    require_memory(file, 5 * _pixels(read))  # as stored, and as float32
+    return read
+
+
+def _pixels(file: Any) -> int:
+    return int(file.get("Rows") or 0) * int(file.get("Columns") or 0)
 
 
 def _slice(file: Any) -> Scan:
@@ -91,7 +101,10 @@ def _slice(file: Any) -> Scan:
 def _series(folder: Path) -> Scan:
     """Its slices are put in order by where they lie, since neither names nor numbers must follow that."""
     paths = (folder / name for name in files_in(folder) if "/" not in name and name.upper() != "DICOMDIR")
-    files = [_dicom(path) for path in paths if _is_dicom(path)]
+    of_slices = [*filter(_is_dicom, paths)]
+    require_memory(folder, sum(path.stat().st_size for path in of_slices))
+    files = [*map(_dicom, of_slices)]
+    require_memory(folder, 9 * sum(map(_pixels, files)))  # as stored, and twice as float32
     if len(files) < 2 or len({file.get("SeriesInstanceUID") for file in files}) > 1:
         raise ValueError("a folder must hold the slices of one DICOM series. Give each series its own")
     across, down = np.array(files[0].ImageOrientationPatient, float).reshape(2, 3)

@@ -5,6 +5,7 @@ import math
 import re
 import zipfile
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from secagg_fl.data.options import TableKeys
 from secagg_fl.data.readers.base import Reader, register
 from secagg_fl.data.tables.columns import Array
 from secagg_fl.errors import SetupError
+from secagg_fl.limits import require_memory
 from secagg_fl.text import listed, os_reason
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -90,6 +92,7 @@ def _read_npz(path: Path, y: str) -> tuple[Array, Array]:
                 f"{path} must hold arrays named x and y, but holds {listed(archive.files)}. "
                 "Save it with numpy.savez(path, x=x, y=y)."
             )
+        require_room_for(path, {"x", y})
         try:
             x = archive["x"]
             return x, x if y == "x" else archive[y]
@@ -97,6 +100,13 @@ def _read_npz(path: Path, y: str) -> tuple[Array, Array]:
             raise SetupError(
                 f"{path} holds Python objects, or is damaged. Save plain arrays of numbers."
             ) from None
+
+
+def require_room_for(path: Path, names: Collection[str]) -> None:
+    """For these arrays of a .npz file, once they are unpacked."""
+    with zipfile.ZipFile(path) as archive:
+        parts = [part for part in archive.infolist() if part.filename.removesuffix(".npy") in names]
+    require_memory(path, sum(part.file_size for part in parts))
 
 
 def _read_idx_pair(images: Path) -> tuple[Array, Array]:
@@ -118,14 +128,18 @@ def _read_idx_images(images: Path) -> Array:
 
 
 def _read_idx(path: Path) -> Array:
-    data = path.read_bytes()
-    if data.startswith(b"\x1f\x8b"):  # browsers often unpack a download but keep its name
-        data = gzip.decompress(data)
-    if len(data) > 4 and data[:2] == b"\0\0" and data[2] in _IDX_TYPES and data[3]:
-        start, dtype = 4 + 4 * data[3], np.dtype(_IDX_TYPES[data[2]])
-        shape = [int.from_bytes(data[at : at + 4]) for at in range(4, start, 4)]
-        if len(data) == start + math.prod(shape) * dtype.itemsize:
-            return np.frombuffer(data, dtype, offset=start).reshape(shape)
+    with path.open("rb") as stored:
+        # Browsers often unpack a download but keep its name.
+        file = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
+        head = file.read(4)
+        if len(head) == 4 and head[:2] == b"\0\0" and head[2] in _IDX_TYPES and 0 < head[3] <= 32:
+            dtype, sides = np.dtype(_IDX_TYPES[head[2]]), file.read(4 * head[3])
+            shape = [int.from_bytes(sides[at : at + 4]) for at in range(0, 4 * head[3], 4)]
+            size = math.prod(shape) * dtype.itemsize
+            if len(sides) == 4 * head[3] and (file is not stored or size < path.stat().st_size):
+                require_memory(path, size * (5 if dtype == np.uint8 else 2))  # with the tensor made of it
+                if len(data := file.read(size)) == size and not file.read(1):
+                    return np.frombuffer(data, dtype).reshape(shape)
     raise SetupError(f"{path} is not an idx file, or is cut short. Fetch it again.")
 
 

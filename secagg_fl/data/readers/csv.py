@@ -15,7 +15,8 @@ from secagg_fl.data.readers.base import TableReader, reading, register
 from secagg_fl.data.tables.columns import Array
 from secagg_fl.data.tables.header import Blocks, Lines, Sheet
 from secagg_fl.errors import SetupError
-from secagg_fl.files import decoded, read_text_and_encoding
+from secagg_fl.files import decoded, explaining_os_errors
+from secagg_fl.limits import MAX_TEXT_BYTES, TooLarge, require_memory
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 _SMALLEST_BLOCK, _LARGEST_BLOCK, _LONGEST_CELL = 2**14, 2**21, 256  # bytes
@@ -33,11 +34,7 @@ class CsvReader(TableReader):
     def sheets(self, path: Path, keys: TableKeys) -> Iterator[list[Sheet]]:
         if path.suffix.lower() in (".xls", ".ods", ".numbers"):
             raise SetupError(f"{path} is of a kind that cannot be read. Save it as .xlsx or .csv.")
-        if path.suffix.lower() == ".gz":
-            with reading(path):
-                text, encoding = decoded(gzip.decompress(path.read_bytes()), path, keys.encoding)
-        else:
-            text, encoding = read_text_and_encoding(path, keys.encoding)
+        text, encoding = decoded(_stored(path), path, keys.encoding)
         data = text.encode(errors="replace")  # a StringIO would take four bytes a letter
         is_spaced = not re.search(r"[,;\t|]", text[-4096:])  # else they would split words
         del text
@@ -48,6 +45,27 @@ class CsvReader(TableReader):
             )
             for s, t in each.items()
         ]
+
+
+def _stored(path: Path) -> bytes:
+    """In steps, so that it stops early at a line without end, or at more than memory can hold."""
+    is_packed, data, line_start = path.suffix.lower() == ".gz", io.BytesIO(), 0
+    with (
+        reading(path) if is_packed else explaining_os_errors(f"cannot read {path}", "Check the path."),
+        gzip.open(path) if is_packed else path.open("rb") as file,
+    ):
+        require_memory(path, 2 * path.stat().st_size)  # as bytes and as text
+        while step := file.read(2**20):
+            if (end := max(step.rfind(b"\n"), step.rfind(b"\r"))) >= 0:
+                line_start = data.tell() + end + 1
+            data.write(step)
+            if data.tell() - line_start > MAX_TEXT_BYTES:
+                raise TooLarge(
+                    f"{path} has a line of over {MAX_TEXT_BYTES >> 20} MiB, which is the limit. Check that "
+                    "it is a table, with a line for each row."
+                )
+            require_memory(path, data.tell())
+    return data.getvalue()
 
 
 class _Text:

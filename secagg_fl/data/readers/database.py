@@ -15,6 +15,7 @@ from secagg_fl.data.tables.columns import Array
 from secagg_fl.data.tables.header import Sheet
 from secagg_fl.errors import SetupError
 from secagg_fl.extras import require_extra
+from secagg_fl.limits import require_memory
 from secagg_fl.text import printable
 
 QUERY = Path("the query")  # stands where a message would name a file
@@ -80,7 +81,10 @@ def _within(seconds: float, url: Any, query: str) -> _Result:
                 # Without parameters, a % or a : in the query is only text.
                 connection.execution_options(no_parameters=True, postgresql_readonly=True)
                 rows = connection.exec_driver_sql(query)
-                batches = [[*map(stored_cells, zip(*b, strict=True))] for b in rows.partitions(ROWS_AT_ONCE)]
+                batches = []
+                for batch in rows.partitions(ROWS_AT_ONCE):
+                    batches.append([*map(stored_cells, zip(*batch, strict=True))])
+                    require_memory(QUERY, 8 * len(batches) * len(batch) * len(batch[0]))  # once parsed
             result.set_result((list(rows.keys()), batches))
         except Exception as error:
             result.set_exception(error)

@@ -17,6 +17,7 @@ from secagg_fl.data.tables.header import Lines, Sheet
 from secagg_fl.data.tables.layout import SheetLayout
 from secagg_fl.data.tables.pieces import as_text
 from secagg_fl.errors import SetupError
+from secagg_fl.limits import TooLarge, require_memory
 from secagg_fl.text import listed
 
 # openpyxl shows merged and hidden cells only if it holds a whole sheet in memory, so these find them.
@@ -31,6 +32,9 @@ _ANY_FORMULA = re.compile(rb"f(?<=[<:]f)[\s>]")
 _ATTRIBUTE = re.compile(r"""(\w+)=["']([^"']*)""")
 _LEFT_TO_CALCULATE = re.compile(rb"""fullCalcOnLoad=["'][1t]|calcOnSave=["'][0f]""")
 _LITERAL = re.compile(r'"[^"]*"|[\\_*].')  # in a number format
+_MAX_ROWS = 2**20  # as in Excel
+_MAX_PACKING, _ANY_PACKING_BYTES = 300, 32 << 20  # a real workbook packs 5 to 30 times
+_HELD_WHOLE = ("sharedStrings.xml", "styles.xml", "workbook.xml")
 
 
 @register
@@ -46,6 +50,7 @@ class ExcelReader(TableReader):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # about styles and the like
             with reading(path):
+                _require_usable_size(path)
                 book = openpyxl.load_workbook(path, read_only=True, data_only=True)
             with closing(book):
                 chosen = {n: _Worksheet(path, book[n]) for n in _chosen_sheets(path, book, *keys.sheet)}
@@ -53,6 +58,19 @@ class ExcelReader(TableReader):
                     Sheet(f"sheet {quoted(name)}", each.lines, "row", ".", True, layout=each.layout)
                     for name, each in chosen.items()
                 ]
+
+
+def _require_usable_size(path: Path) -> None:
+    """zipfile never unpacks more of a part than the archive states."""
+    with zipfile.ZipFile(path) as archive:
+        parts = [part for part in archive.infolist() if part.filename.endswith((".xml", ".rels"))]
+    unpacked, packed = sum(p.file_size for p in parts), sum(p.compress_size for p in parts)
+    if unpacked > max(_ANY_PACKING_BYTES, _MAX_PACKING * packed):
+        raise TooLarge(
+            f"{path} unpacks to {unpacked >> 20:,} MiB, and the limit is {_MAX_PACKING} times its size. "
+            "If it is a real table, save it again from Excel, or as .csv."
+        )
+    require_memory(path, sum(p.file_size for p in parts if p.filename.endswith(_HELD_WHOLE)) // 2)
 
 
 def _chosen_sheets(path: Path, book: Any, wanted: str | None = None) -> list[str]:
@@ -78,6 +96,10 @@ class _Worksheet:
             self._sheet.reset_dimensions()  # some programs state too few rows
             merges, merged = self._merges, dict[int, tuple[int, str]]()  # by column: its last row, and value
             for number, cells in enumerate(self._sheet.iter_rows(), 1):
+                if number > _MAX_ROWS:
+                    raise TooLarge(
+                        f"{self._path} has over {_MAX_ROWS:,} rows, Excel's limit. Save it as .csv."
+                    )
                 row = [self._text(cell) for cell in cells]
                 for place, last in merges.get(number, ()):
                     merged[place] = last, row[place] if place < len(row) else ""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from secagg_fl.data.images.decoding import Range, read_image
-from secagg_fl.data.images.faults import ImageRows, facts_of, measure
+from secagg_fl.data.images.faults import ImageRows, facts_of, measure, require_usable_size
 from secagg_fl.data.images.layout import files_in, misplaced, refuse_other_layouts
 from secagg_fl.data.images.masks import read_mask
 from secagg_fl.data.images.scans import NIFTI, is_scan
@@ -20,6 +20,7 @@ from secagg_fl.data.options import TableKeys
 from secagg_fl.data.readers.base import SPLIT_KEYS, Reader, register
 from secagg_fl.data.tables.columns import Column, LeftOut, Rows
 from secagg_fl.errors import SetupError
+from secagg_fl.limits import TooLarge, within_memory
 from secagg_fl.text import listed, printable
 
 _MAX_NOTES = 100
@@ -35,7 +36,7 @@ _Found = TypeVar("_Found")
 class ImageReader(Reader[Rows]):
     """Reads a folder of images; for a prediction, also a single image."""
 
-    kind, keys, is_default = "pictures", SPLIT_KEYS, True
+    kind, keys, is_default = "pictures", (*SPLIT_KEYS, "max_megapixels"), True
     suffixes = (
         ".png",
         ".jpg",
@@ -56,13 +57,14 @@ class ImageReader(Reader[Rows]):
 
     def read(self, path: Path, keys: TableKeys, features: object, labelled: bool) -> Rows:
         if not path.is_file():
-            return read_folder(path, labelled=labelled)
-        if isinstance(facts := "it is not a folder" if labelled else facts_or_fault(path), str):
+            return read_folder(path, labelled=labelled, max_megapixels=keys.max_megapixels)
+        facts = "it is not a folder" if labelled else facts_or_fault(path, keys.max_megapixels)
+        if isinstance(facts, str):
             raise SetupError(printable(f"cannot use {path}: {facts}. Name a folder of images."))
         return ImageRows(path.parent, {}, np.array([path.name], object), "image", facts=facts_of([facts]))
 
 
-def read_folder(folder: Path, *, labelled: bool = True) -> ImageRows:
+def read_folder(folder: Path, *, labelled: bool = True, max_megapixels: int | None = None) -> ImageRows:
     """With `labelled`, an image's class is the subfolder of `folder` that it lies in."""
     entries = sorted(files_in(folder))
     files = [name for name in entries if not name.endswith("/")]
@@ -70,7 +72,8 @@ def read_folder(folder: Path, *, labelled: bool = True) -> ImageRows:
         refuse_other_layouts(folder, (name for name in files if not _is_paper(name)))
     images, notes = {}, []
     left_out: defaultdict[LeftOut, list[str]] = defaultdict(list)
-    found = dict(zip(files, in_threads(facts_or_fault, [folder / name for name in files]), strict=True))
+    each = in_threads(lambda name: facts_or_fault(folder / name, max_megapixels), files)
+    found = dict(zip(files, each, strict=True))
     usable = [name for name, facts in found.items() if not isinstance(facts, str)]
     scans = {name for name in usable if is_scan(folder / name)}
     if any("/" in name or not labelled for name in usable if name not in scans):  # they may be copies
@@ -138,13 +141,21 @@ def in_threads(function: Callable[[_T], _Found], files: Sequence[_T]) -> Iterato
             yield from pool.map(function, files[start : start + _AT_ONCE])
 
 
-def facts_or_fault(file: Path) -> tuple[Any, ...] | str:
-    from PIL import UnidentifiedImageError
+def facts_or_fault(file: Path, max_megapixels: int | None) -> tuple[Any, ...] | str:
+    from PIL import Image, UnidentifiedImageError
 
     try:
         if not file.exists():
             return "it does not exist"
-        return measure(file) if file.is_dir() or (file.is_file() and file.stat().st_size) else "it is empty"
+        if not (file.is_dir() or (file.is_file() and file.stat().st_size)):
+            return "it is empty"
+        with within_memory(file):
+            require_usable_size(file, max_megapixels)
+            return measure(file)
+    except TooLarge:
+        raise
+    except Image.DecompressionBombError:
+        return "it has more pixels than Pillow reads, which is 178 million. Shrink it"
     except UnidentifiedImageError:
         return (
             "it is not an image of a known kind. Save it as PNG, or as a TIFF of 16 bits or of float32 grey"

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from secagg_fl.data.images.faults import ImageRows, facts_of
+from secagg_fl.data.images.faults import ImageRows, facts_of, require_usable_size
 from secagg_fl.data.images.masks import measure_mask
 from secagg_fl.data.names import LABEL, quoted, ticked
 from secagg_fl.data.options import TableKeys
@@ -15,6 +16,7 @@ from secagg_fl.data.readers.base import Reader, TableReader
 from secagg_fl.data.readers.images import facts_or_fault, fewer, in_threads
 from secagg_fl.data.tables.columns import Array, Column, Rows
 from secagg_fl.errors import SetupError
+from secagg_fl.limits import TooLarge, within_memory
 from secagg_fl.text import printable
 
 _ANSWERS = {"false": 0, "no": 0, "true": 1, "yes": 1}
@@ -53,7 +55,7 @@ class ManifestReader(Reader[Rows]):
             table, targets = table.take(has_labels), targets[has_labels]
         names, *masks = (self._paths(table, name) for name in of_paths)
         _refuse_repeats(table, names)
-        found = list(in_threads(self._measured, list(zip(names, *masks, strict=True))))
+        found = list(in_threads(partial(self._measured, keys), list(zip(names, *masks, strict=True))))
         faults = [
             printable(f"skipped {table.place(r)}: {f}") for r, f in enumerate(found) if isinstance(f, str)
         ]
@@ -90,13 +92,21 @@ class ManifestReader(Reader[Rows]):
             paths.append(Path(start, cell).as_posix())
         return np.array(paths, object)
 
-    def _measured(self, names: tuple[str, ...]) -> tuple[tuple[Any, ...], tuple[int, ...]] | str:
+    def _measured(
+        self, keys: TableKeys, names: tuple[str, ...]
+    ) -> tuple[tuple[Any, ...], tuple[int, ...]] | str:
         """An image's facts and its mask's values, or why they cannot be used."""
         image, *masks = (self._folder / name for name in names)
-        if isinstance(facts := facts_or_fault(image), str):
+        if isinstance(facts := facts_or_fault(image, keys.max_megapixels), str):
             return f"{image}: {facts}"
+        if not masks:
+            return facts, ()
         try:
-            values, digest = measure_mask(masks[0], image) if masks else ((), 0)
+            with within_memory(masks[0]):
+                require_usable_size(masks[0], keys.max_megapixels)
+                values, digest = measure_mask(masks[0], image)
+        except TooLarge:
+            raise
         except Exception as error:  # a damaged file fails anywhere in a decoder, in any way
             return f"the mask {masks[0]}: {error}"
         return (*facts[:-1], facts[-1] ^ digest), values

@@ -15,6 +15,7 @@ from secagg_fl.data.tables.header import Sheet
 from secagg_fl.data.tables.pieces import as_text
 from secagg_fl.errors import SetupError
 from secagg_fl.extras import require_extra
+from secagg_fl.limits import require_memory
 
 
 @register
@@ -39,7 +40,12 @@ class ParquetReader(TableReader):
                 )
                 return ([*map(_cells, batch)] for batch in stored)
 
-            yield [typed_sheet("Parquet", names, batches)]
+            groups = [group for part in table.get_fragments() for group in part.row_groups]
+            for group in groups:  # as much of it as one batch unpacks
+                require_memory(
+                    path, group.total_byte_size * ROWS_AT_ONCE // max(group.num_rows, ROWS_AT_ONCE)
+                )
+            yield [typed_sheet("Parquet", names, batches)._replace(length=sum(g.num_rows for g in groups))]
 
 
 def _dataset(path: Path) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from secagg_fl.data.tables.columns import Array
 from secagg_fl.data.tables.header import Sheet
 from secagg_fl.data.tables.pieces import as_text, distinct_texts, texts
 from secagg_fl.extras import require_extra
+from secagg_fl.limits import require_memory
 from secagg_fl.text import listed
 
 _FORMATS = {  # each one's name, and its reader in pyreadstat
@@ -40,7 +42,9 @@ class ReadStatReader(TableReader):
         with reading(path):
             if read == "read_xport" and path.stat().st_size % 80:  # the format has no count of its rows
                 raise EOFError("its last record is cut short")
-            table, about = getattr(pyreadstat, read)(str(path), encoding=keys.encoding, output_format="dict")
+            load = partial(getattr(pyreadstat, read), str(path), encoding=keys.encoding, output_format="dict")
+            require_memory(path, 16 * _cells(path, load(metadataonly=True)[1]))  # in a list, and in an array
+            table, about = load()
         labels = about.value_labels
         catalogs = (path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat"))
         if form == "SAS" and (catalog := next(filter(Path.is_file, catalogs), None)):
@@ -57,6 +61,14 @@ class ReadStatReader(TableReader):
                 cells, partly[name] = _labelled(name, cells, own, keys)
             columns.append(cells)
         yield [typed_sheet(form, list(table), lambda: in_batches(columns))._replace(partly_labelled=partly)]
+
+
+def _cells(path: Path, about: Any) -> int:
+    is_counted = path.suffix.lower() != ".xpt"
+    rows = (
+        about.number_rows if is_counted else path.stat().st_size // sum(about.variable_storage_width.values())
+    )
+    return int((rows or 0) * about.number_columns)
 
 
 def _labelled(name: str, cells: Array, labels: Mapping[Any, str], keys: TableKeys) -> tuple[Array, str]:

@@ -34,6 +34,7 @@ class Sheet(NamedTuple):
     layout: SheetLayout | None = None
     blocks: Callable[[int, int], Blocks] | None = None  # given the header's line and its width
     partly_labelled: Mapping[str, str] = {}  # the columns with labels for only some values, and an example
+    length: int = 0  # in rows, where the file states it
 
 
 class Header(NamedTuple):
@@ -65,10 +66,10 @@ def find_header(
         raise SetupError(f"{path} has such a table in {forms}. Name one with `sheet`, or list several.")
     header = max(found, key=lambda header: header.fit)
     where = "`columns`" if given else f"{path}, {header.sheet.unit} {header.line}"
-    if twice := [name for name, count in Counter(header.names).items() if name and count > 1]:
-        raise SetupError(f"{where} has {ticked(twice[0])} twice. Give each column a name of its own.")
     if len(header.names) > MAX_COLUMNS or max(map(len, header.names)) > 200:
         raise SetupError(f"{where} may hold {MAX_COLUMNS} names of up to 200 letters. Shorten it.")
+    if twice := [name for name, count in Counter(header.names).items() if name and count > 1]:
+        raise SetupError(f"{where} has {ticked(twice[0])} twice. Give each column a name of its own.")
     return header
 
 
@@ -79,7 +80,7 @@ def _top(sheet: Sheet, skipped: Container[int]) -> _Top:
     )
     with suppress(SetupError):  # a wrong separator trips over quotes; the right one reports it later
         for number, row in islice(filled, _LOOKED_AT):
-            top.append((number, [column_name(cell) for cell in row]))
+            top.append((number, [column_name(cell) for cell in row[: MAX_COLUMNS + 1]]))
     return top
 
 
@@ -134,6 +135,8 @@ def _why_none(
         return f"{path} is empty. Check the path, or save the table again."
     sheet, number, row = max(rows, key=lambda entry: _filled(entry[2]))
     where = f"{path}, {sheet.unit} {number}" if number else str(path)
+    if len(row) > MAX_COLUMNS:
+        return f"{where} has over {MAX_COLUMNS} cells, the limit. Give each row a line, or drop columns."
     if given:
         return f"{where} has {len(row)} cells, but `columns` has {len(given)} names. Name every column."
     return (

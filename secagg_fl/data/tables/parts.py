@@ -19,6 +19,7 @@ from secagg_fl.data.tables.pieces import texts
 from secagg_fl.data.tables.skipping import ListedRows, named_rows
 from secagg_fl.data.tables.stray_rows import StrayRows
 from secagg_fl.errors import SetupError
+from secagg_fl.limits import require_memory
 from secagg_fl.settings import unknown
 from secagg_fl.text import listed, printable
 
@@ -54,10 +55,13 @@ def read_part(
     )
     unused |= {name: [] for name in (keys.image, keys.mask) if name}  # a path is needed as it is written
     body, strays = Body(path, header, skip), StrayRows(header, keys, skip, keep)
-    origins = [np.zeros(0, np.int64)]
+    require_memory(path, 8 * header.sheet.length * len(parsers))
+    origins, count = [np.zeros(0, np.int64)], 0
     # `columns` may name fewer than are stored.
     for numbers, piece in body.pieces(strays.add_ragged, typed=not keys.columns):
         origins.append(numbers)
+        count += len(numbers)
+        require_memory(path, 4 * count * len(parsers))  # as a model's inputs, beside what is held by now
         strays.add(numbers, piece, [name not in parsers for name in names])
         for name, cells in zip(names, piece, strict=True):
             if name in parsers:
