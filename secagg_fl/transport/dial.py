@@ -4,6 +4,9 @@ import os
 import socket
 import ssl
 import urllib.request
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from ipaddress import ip_address, ip_network
 from typing import Annotated, Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -136,6 +139,14 @@ def _check_proxy(value: object) -> object:
 ProxySetting = Annotated[str | Literal[False] | None, PlainValidator(_check_proxy)]
 
 
+def _covers(entry: str, address: Address) -> bool:
+    """The forms in no_proxy that urllib passes over. No name is looked up to see if it lies in a range."""
+    with suppress(ValueError):
+        return ip_address(address.host) in ip_network(entry.replace("[", "").replace("]", ""), strict=False)
+    pattern = f"*{entry}" if entry.startswith(".") else entry
+    return any(fnmatchcase(form, pattern) for form in (address.host.rstrip("."), str(address)))
+
+
 def proxy_for(address: Address, setting: str | Literal[False] | None) -> str | None:
     """None as the setting asks the environment, which never gets a say about loopback."""
     if setting is not None:
@@ -143,6 +154,8 @@ def proxy_for(address: Address, setting: str | Literal[False] | None) -> str | N
     if address.is_loopback or urllib.request.proxy_bypass(str(address)):
         return None
     known = urllib.request.getproxies()
+    if any(_covers(entry, address) for entry in known.get("no", "").lower().replace(",", " ").split()):
+        return None
     url = next((known[scheme] for scheme in ("wss", "https", "http", "all") if known.get(scheme)), None)
     if url is None:
         return None

@@ -9,6 +9,8 @@ from click.testing import CliRunner
 import secagg_fl as fl
 from secagg_fl.cli import main
 from secagg_fl.local import make_members
+from secagg_fl.transport.address import parse_dial
+from secagg_fl.transport.dial import proxy_for
 from tests.faults.processes import until
 from tests.faults.relayed import assert_plain_mean, full_batch, network, sites_by_round, train_rows
 from tests.federation import HUB
@@ -104,6 +106,31 @@ async def test_the_environments_proxy_can_be_bypassed(federation, proxy, how, mo
     await federation.close()
 
     assert set(looked_up) == {"hub.invalid"} and not proxy.asked
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "direct", "proxied"),
+    [
+        ("10.0.0.0/8", ["10.1.2.3:443"], ["11.0.0.1:443", "10.example.org:443", "[fd00::1]:443"]),
+        ("a.invalid, 10.1.2.3/16", ["10.1.0.9:1", "a.invalid:1"], ["10.2.0.1:1"]),
+        ("fd00::/8,[2001:db8::1]", ["[fd00::1]:443", "[2001:db8:0::1]:1"], ["[2001:db8::2]:1", "10.0.0.1:1"]),
+        (
+            "*.Example.org",
+            ["a.example.org:443", "a.b.example.org.:1"],
+            ["badexample.org:1", "example.org.uk:1"],
+        ),
+        ("*.example.org:8700", ["a.example.org:8700"], ["a.example.org:443"]),
+        (".example.org 192.168.*", ["a.example.org:1", "192.168.0.4:1"], ["192.169.0.4:1"]),
+        ("a.invalid,*", ["example.org:1", "10.0.0.1:1"], []),
+        ("10.0.0.0/99,,/", [], ["10.0.0.1:1"]),
+    ],
+)
+def test_no_proxy_takes_ranges_and_stars(monkeypatch, looked_up, no_proxy, direct, proxied):
+    monkeypatch.setenv("https_proxy", url := "http://127.0.0.1:3128")
+    monkeypatch.setenv("no_proxy", no_proxy)
+    chosen = {address: proxy_for(parse_dial(address), None) for address in (*direct, *proxied)}
+    assert chosen == dict.fromkeys(direct) | dict.fromkeys(proxied, url)
+    assert not looked_up
 
 
 async def test_loopback_never_goes_to_the_environments_proxy(federation, proxy, monkeypatch):
