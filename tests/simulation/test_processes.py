@@ -122,6 +122,23 @@ def test_a_notebook_trains_a_model_and_a_trainer_from_its_cells(tmp_path, monkey
     assert not list(folder.iterdir())
 
 
+def on_a_ray_cluster(script, tmp_path, monkeypatch):
+    (tmp_path / "script.py").write_text(script)
+    with tempfile.TemporaryDirectory() as short:  # a Unix socket's path has at most 107 bytes
+        command = [sys.executable, ray_cluster.__file__, short]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as cluster:
+            address = cluster.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
+            environment = ray_cluster.ENVIRONMENT | {"RAY_ADDRESS": address, "RAY_TMPDIR": short}
+            for name, value in environment.items():
+                monkeypatch.setenv(name, value)
+            with closing(Program([sys.executable, "script.py"], tmp_path)) as program:
+                assert program.finish() == 0, program.output
+            assert not [name for _, names, _ in os.walk(short) for name in names if "secagg-fl" in name]
+            cluster.communicate(timeout=60)
+    return program.output
+
+
 ON_BOTH_ENGINES = """
 def train_and_say_where(model, dataset, task):
     print("on node", sys.modules["ray"].get_runtime_context().get_node_id())
@@ -139,20 +156,39 @@ torch.save(fl.simulate(config, sites, engine="ray", **keys).model.state_dict(), 
 @pytest.mark.skipif(not has_extra("ray"), reason="needs the ray extra")
 @pytest.mark.slow
 def test_a_ray_cluster_of_two_nodes_gives_the_weights_of_the_local_engine(tmp_path, monkeypatch):
-    (tmp_path / "script.py").write_text(OWN_CODE + ON_BOTH_ENGINES)
-    with tempfile.TemporaryDirectory() as short:  # a Unix socket's path has at most 107 bytes
-        command = [sys.executable, ray_cluster.__file__, short]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as cluster:
-            address = cluster.stdout.readline().strip()
-            assert address.startswith("127.0.0.1:")
-            environment = ray_cluster.ENVIRONMENT | {"RAY_ADDRESS": address, "RAY_TMPDIR": short}
-            for name, value in environment.items():
-                monkeypatch.setenv(name, value)
-            with closing(Program([sys.executable, "script.py"], tmp_path)) as program:
-                assert program.finish() == 0, program.output
-            assert not [name for _, names, _ in os.walk(short) for name in names if "secagg-fl" in name]
-            cluster.communicate(timeout=60)
-    assert len({line for line in program.output.splitlines() if line.startswith("on node")}) == 2
+    output = on_a_ray_cluster(OWN_CODE + ON_BOTH_ENGINES, tmp_path, monkeypatch)
+    assert len({line for line in output.splitlines() if line.startswith("on node")}) == 2
     local, on_ray = (torch.load(tmp_path / f"{name}.pt", weights_only=True) for name in ("local", "ray"))
     torch.testing.assert_close(on_ray, local, rtol=0, atol=0)
     torch.testing.assert_close(local["weight"], torch.ones(1, 2), rtol=0, atol=0.3)
+
+
+ON_A_BUSY_CLUSTER = """
+import ray
+from secagg_fl.simulation.engines import ray as engine
+
+ray.init(address="auto")
+other = ray.remote(num_cpus=1)(type("Other", (), {})).remote()
+ray.get(other.__ray_ready__.remote())
+keys |= {"rounds": 1, "engine": "ray"}
+engine._QUIET_SECONDS, engine._START_SECONDS = 1, 2
+try:
+    fl.simulate(config, sites, **keys)
+except fl.JobError as error:
+    print("refused:", error)
+
+import threading
+engine._START_SECONDS = 200
+threading.Timer(5, ray.kill, [other]).start()
+print("rounds:", len(fl.simulate(config, sites, **keys).history))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray has clusters of several nodes only on Linux")
+@pytest.mark.skipif(not has_extra("ray"), reason="needs the ray extra")
+@pytest.mark.slow
+def test_a_busy_ray_cluster_is_named_and_waited_for_until_a_deadline(tmp_path, monkeypatch):
+    output = on_a_ray_cluster(OWN_CODE + ON_A_BUSY_CLUSTER, tmp_path, monkeypatch)
+    assert "waiting up to 2 s for Ray: " in output and "waiting up to 200 s for Ray: " in output
+    assert "refused: the Ray cluster is busy: after 2 s" in output and "of 2 processes have started" in output
+    assert "rounds: 1" in output

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,13 +13,13 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from secagg_fl.errors import SetupError
+from secagg_fl.errors import JobError, SetupError
 from secagg_fl.simulation import host
 from secagg_fl.simulation.multiplexer import HostGone, Pipe
 from secagg_fl.simulation.serialization import Serialized
 from secagg_fl.transport.blobs import Raw
 
-_STOP_SECONDS = 5
+_QUIET_SECONDS, _START_SECONDS, _STOP_SECONDS = 15, 600, 5
 
 
 class RayEngine:
@@ -46,7 +47,30 @@ class RayEngine:
         actor, pieces = actor.options(num_cpus=1, scheduling_strategy="SPREAD"), ray.put(packed.pieces)
         for own in packed.positions:
             self._actors.append(actor.remote(pieces, own))
+        await self._wait_for_actors()
         return [_ActorPipe(actor) for actor in self._actors]
+
+    async def _wait_for_actors(self) -> None:
+        """Ray holds an actor back, without a word, until a CPU is free for it."""
+        starting = [asyncio.create_task(_answer(actor.__ray_ready__.remote())) for actor in self._actors]
+
+        def progress() -> str:
+            free = int(ray.available_resources().get("CPU", 0))
+            started = f"{sum(task.done() for task in starting)} of {len(starting)} processes have started"
+            return f"{started}, and {free} of the cluster's {self.cores()} CPUs are free"
+
+        try:
+            if (await asyncio.wait(starting, timeout=_QUIET_SECONDS))[1]:
+                print(f"waiting up to {_START_SECONDS} s for Ray: {progress()}", file=sys.stderr, flush=True)
+                if (await asyncio.wait(starting, timeout=_START_SECONDS))[1]:
+                    raise JobError(
+                        f"the Ray cluster is busy: after {_START_SECONDS} s, {progress()}. "
+                        "Lower `processes`, or run again once `ray status` shows free CPUs."
+                    )
+            await asyncio.gather(*starting)
+        finally:
+            for task in starting:
+                task.cancel()
 
     def close(self) -> None:
         with suppress(RayError):
@@ -63,16 +87,17 @@ class _ActorPipe:
         self._actor = actor
 
     async def send(self, data: bytes) -> None:
-        await self._answer(self._actor.put.remote(data))
+        await _answer(self._actor.put.remote(data))
 
     async def receive(self) -> bytes:
-        return bytes(await self._answer(self._actor.take.remote()))
+        return bytes(await _answer(self._actor.take.remote()))
 
-    async def _answer(self, call: Any) -> Any:
-        try:
-            return await call
-        except RayError as error:
-            raise HostGone(f"Ray says: {error}".rstrip(". \n")) from None
+
+async def _answer(call: Any) -> Any:
+    try:
+        return await call
+    except RayError as error:
+        raise HostGone(f"Ray says: {error}".rstrip(". \n")) from None
 
 
 class _QueuePipe:
