@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from secagg_fl.data.tables.columns import Array
+from secagg_fl.training.devices import widened
 
 Computed = tuple[Tensor, list[Tensor]]  # some rows, and for each parameter their gradients
 
@@ -28,7 +29,7 @@ class People:
         for start in range(0, len(rows), chunk):
             for read, gradients in gradients_of(rows[start : start + chunk]):
                 for place, person in enumerate(self._person[read].tolist()):
-                    own = [gradient[place, None].double() / len(self._rows[person]) for gradient in gradients]
+                    own = [widened(gradient[place, None]) / len(self._rows[person]) for gradient in gradients]
                     before = sums.get(person)
                     sums[person] = [a + b for a, b in zip(before, own, strict=True)] if before else own
             unfinished = self._person[rows[start + chunk :][:1]].tolist()

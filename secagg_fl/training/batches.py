@@ -16,6 +16,7 @@ from secagg_fl.model.graph.exporting.arguments import map_tensors
 from secagg_fl.model.losses import BadLabels, whole_labels
 from secagg_fl.model.outputs import scores_in
 from secagg_fl.training.augmentation import augment_together
+from secagg_fl.training.devices import on_device
 from secagg_fl.training.labels import (
     Doubt,
     doubts_about,
@@ -117,7 +118,7 @@ class BatchRunner:
             return self._result(given, batch, output, target)
 
     def _whole_loss(self, given: object, batch: Batch) -> torch.Tensor:
-        return self.loss.of_output(given, batch.target.to(self.task.device))
+        return self.loss.of_output(given, on_device(batch.target, self.task.device))
 
     def check_labels(self, dataset: Dataset, like: BatchResult) -> None:
         """All that are held in memory, against an output like this one."""
@@ -132,7 +133,7 @@ class BatchRunner:
     def fetch(self, rows: torch.Tensor) -> Batch:
         """On the model's device, in its types, and augmented while it trains."""
         batch = self._load(rows)
-        return Batch(batch.inputs, batch.target.to(self.task.device))
+        return Batch(batch.inputs, on_device(batch.target, self.task.device))
 
     def _load(self, rows: torch.Tensor) -> Batch:
         """The labels stay off the device, since they are not checked yet."""
@@ -142,7 +143,7 @@ class BatchRunner:
         self._types = self._types or self._bind(collated)
         batch = self.binding.split(collated)
         batch = Batch(
-            self._types.cast([tensor.to(self.task.device) for tensor in batch.inputs]), batch.target
+            self._types.cast([on_device(tensor, self.task.device) for tensor in batch.inputs]), batch.target
         )
         if self.task.config.augment and self.model.training:
             with _fitting(batch):

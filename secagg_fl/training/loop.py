@@ -13,7 +13,7 @@ from secagg_fl.model.state import matching, trainable
 from secagg_fl.training.batches import BatchResult, BatchRunner, BatchTotals
 from secagg_fl.training.order import BatchOrder
 
-_ALWAYS_ON_THE_CPU = ("step", "mu_product")  # in an optimiser's state
+_ON_THE_CPU = ("step", "mu_product")  # in an optimiser's state, unless it is fused or capturable
 _SPARSE = "sparse "  # before the key of such a tensor, which is stored dense
 _FP16_SCALE = 2.0**16  # of the loss, so that small gradients do not vanish
 Plot = Callable[[str, int, float], None]  # a curve's name, a step and a value
@@ -54,12 +54,15 @@ def restore_optimizer(
     saved: Mapping[str, torch.Tensor],
 ) -> None:
     """Unlike load_state_dict it casts nothing, so a resumed run goes on bit for bit."""
+    groups = (group for group in optimizer.param_groups if group.get("fused") or group.get("capturable"))
+    all_on_device = {parameter for group in groups for parameter in group["params"]}
     for entry, value in saved.items():
         key, _, name = entry.partition("/")
         parameter = parameters[name]
         if key.startswith(_SPARSE):  # the momentum of an embedding's rows
             key, value = key.removeprefix(_SPARSE), value.to_sparse(1)
-        optimizer.state[parameter][key] = value if key in _ALWAYS_ON_THE_CPU else value.to(parameter.device)
+        stays = key in _ON_THE_CPU and parameter not in all_on_device
+        optimizer.state[parameter][key] = value if stays else value.to(parameter.device)
 
 
 class Gradients(Protocol):

@@ -6,7 +6,7 @@ Left out on purpose: whatever reaches files, raw memory (as_strided, set_, resiz
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sized
 from functools import partial
 from typing import Any
 
@@ -143,7 +143,13 @@ def allowed_call(node: Node) -> Call:
     return OPERATIONS[node.operation], node.args, checked_keywords(node)
 
 
+def is_factory(operation: str, args: Sized, kwargs: Container[str]) -> bool:
+    """Whether it makes a tensor with no other to take the device from."""
+    is_sized_normal = operation == "torch.normal" and (len(args) > 2 or "size" in kwargs)
+    return is_sized_normal or operation in FACTORIES
+
+
 def checked_keywords(node: Node) -> dict[str, Any]:
     require(FORBIDDEN_KEYWORDS.isdisjoint(node.kwargs), "an operation has a keyword that is not allowed")
-    takes_device = node.operation in FACTORIES or "device" in node.kwargs
+    takes_device = is_factory(node.operation, node.args, node.kwargs) or "device" in node.kwargs
     return node.kwargs | ({"device": SiteDevice()} if takes_device else {})

@@ -104,7 +104,7 @@ class Recorder(TorchFunctionMode):
             self.refuse(f"forward passes {min(forbidden)}=, which is not allowed")
         if "device" in kwargs:
             kwargs["device"] = SiteDevice()
-        if operation in operations.FACTORIES:
+        if operations.is_factory(operation, args, kwargs):
             if kwargs.get("dtype") is None and torch.get_default_dtype() != torch.float32:
                 self.refuse("forward makes a tensor of the default dtype, which is float32 at the sites")
             if args and isinstance(args[0], np.ndarray):
