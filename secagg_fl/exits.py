@@ -30,6 +30,9 @@ def reporting_errors() -> Iterator[None]:
     except Error as error:
         click.echo("\n".join(printable(line, 20_000) for line in f"error: {error}".split("\n")), err=True)
         sys.exit(2 if isinstance(error, SetupError) else 1)
+    except MemoryError:
+        click.echo("error: memory ran out. Use less data, a smaller model or more memory.", err=True)
+        sys.exit(1)
 
 
 def run_until_stopped(
@@ -67,11 +70,23 @@ def run_until_stopped(
                 signal.signal(number, handler)
 
 
+def take_stdin() -> int:
+    """Moves stdin to the descriptor that it returns, and leaves an empty one in its place.
+
+    On Windows, numpy and scipy look at stdin as they load, and so does a child process. While a thread waits
+    to read from that pipe, they would wait behind it for ever.
+    """
+    taken, empty = os.dup(0), os.open(os.devnull, os.O_RDONLY)
+    os.dup2(empty, 0)
+    os.close(empty)
+    return taken
+
+
 def stop_when_stdin_closes() -> None:
-    loop = asyncio.get_running_loop()
+    loop, stdin = asyncio.get_running_loop(), take_stdin()
 
     def watch() -> None:
-        while os.read(0, 4096):
+        while os.read(stdin, 4096):
             pass
         loop.call_soon_threadsafe(signal.raise_signal, signal.SIGTERM)
 

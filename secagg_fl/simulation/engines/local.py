@@ -25,6 +25,7 @@ import msgpack
 import numpy as np
 
 from secagg_fl.errors import JobError
+from secagg_fl.exits import take_stdin
 from secagg_fl.local.workers import ONE_THREAD
 from secagg_fl.simulation.multiplexer import HostGone, Pipe
 from secagg_fl.text import os_reason
@@ -168,9 +169,8 @@ class _WatchedPipe(StreamPipe):
     """Reads from the start, so that the end of the simulation is noticed even while torch loads."""
 
     def __init__(self, scratch: Path) -> None:
-        super().__init__(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
         # The user's code must be unable to read from the pipe, or print into it.
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        super().__init__(os.fdopen(take_stdin(), "rb"), os.fdopen(os.dup(1), "wb"))
         os.dup2(2, 1)
         self._scratch = scratch
         self._arrived: Queue[bytes] = Queue()
