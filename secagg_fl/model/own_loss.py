@@ -89,7 +89,7 @@ def takes_classes(loss: Callable[..., Any]) -> bool:
 
 def require_a_mean(loss: Callable[..., Any]) -> None:
     """At a site, this mistake could be told only in its log."""
-    scores, labels, shapes = torch.full((_ROWS, 3), 0.3), torch.arange(_ROWS) % 2, set()
+    scores, labels, shapes = torch.full((_ROWS, 3), 0.3), torch.arange(_ROWS) % 2, []
     one, floats = scores[:, :1], labels.float()
     for trial in (
         (scores, labels),
@@ -99,8 +99,10 @@ def require_a_mean(loss: Callable[..., Any]) -> None:
         (one, floats),
     ):
         with suppress(Exception), torch.random.fork_rng([]), torch.no_grad():
-            shapes.add(as_module(loss)(*trial).shape[:1])
-    if shapes == {(_ROWS,)}:
+            shapes.append(as_module(loss)(*trial).shape[:1])
+            if trial[1] is labels and shapes == [(_ROWS,)]:
+                break  # it takes classes, so it would take a flat trial for one row's scores
+    if set(shapes) == {(_ROWS,)}:
         raise SetupError("`loss` gives a value for each row. Have it return one number, their mean.")
 
 

@@ -190,7 +190,7 @@ class Counting(Focal):
         ({"loss": nn.PReLU()}, "has the trainable weight"),
         ({"loss": Counting()}, "writes to loss.weight"),
         ({"loss": lambda o, t: o.sum() if o.sum() > 0 else o.mean()}, "the loss cannot travel.*line"),
-        ({"loss": nn.CrossEntropyLoss(reduction="none")}, "does not fit"),
+        ({"loss": nn.CrossEntropyLoss(reduction="none")}, "a value for each row"),
         ({"loss": lambda o, t: (o[:, 0] - t) ** 2, "output": "value"}, "a value for each row"),
         ({"loss": nn.CrossEntropyLoss}, r"CrossEntropyLoss\(\)"),
         ({"loss": "model", "example": (X, Y)}, "must return one number"),
