@@ -7,19 +7,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from secagg_fl.errors import SetupError
+from secagg_fl.limits import read_small
 from secagg_fl.text import os_reason
 
 
 def read_text(path: Path) -> str:
-    return read_text_and_encoding(path)[0]
-
-
-def read_text_and_encoding(path: Path, encoding: str | None = None) -> tuple[str, str]:
     try:
-        data = path.read_bytes()
+        data = read_small(path)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {os_reason(error)}. Check the path.") from None
-    return decoded(data, path, encoding)
+    return decoded(data, path, None)[0]
 
 
 def decoded(data: bytes, path: Path, encoding: str | None) -> tuple[str, str]:

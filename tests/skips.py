@@ -5,6 +5,8 @@ import pytest
 # Each test that may skip, and the reason that it must give. CI cannot install these away.
 ALLOWED = {
     "test_nor_is_it_after_every_new_file_is_deleted": "this file system has no extended attributes",
+    "test_each_is_refused_in_one_line": "needs Linux's limits on a process",
+    "test_what_users_really_bring_is_read": "needs Linux's limits on a process",
     "test_systemd_accepts_the_unit": "needs systemd",
 }
 

@@ -216,6 +216,7 @@ async def _validate(file: Path, metric: str | None, as_json: bool) -> None:
 @click.option("--date-order", metavar="ORDER", help="dmy or mdy, where the dates do not show it.")
 @click.option("--censored", multiple=True, metavar="COLUMN=HOW", help="<5 as limit, half or missing.")
 @click.option("--image", metavar="COLUMN", help="FILE lists images, with their paths in this column.")
+@click.option("--max-megapixels", type=int, metavar="N", help="The largest image to read. Default: 128.")
 @click.option("--url", metavar="URL", help="A database. FILE then holds the SQL query.")
 @click.option("--password-env", metavar="NAME", help="The environment variable with its password.")
 @click.option("--query-timeout", type=float, metavar="SECONDS", help="How long to wait for it. Default: 600.")

@@ -81,7 +81,7 @@ def _claim(out: Path, asked: dict[str, Any]) -> None:
         return
     try:
         saved = dict(json.loads(read_text(file)))
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         saved = {}
     if saved.get("format") != _FORMAT:
         raise SetupError(f"{file} is damaged, or from a later release. Delete it to go on without its check.")

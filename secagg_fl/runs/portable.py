@@ -10,6 +10,7 @@ from torch import nn
 
 from secagg_fl.data.preprocessing import Preprocessing
 from secagg_fl.errors import SetupError
+from secagg_fl.limits import require_memory
 from secagg_fl.model import graph, state
 from secagg_fl.model.global_model import ModelSpec
 from secagg_fl.model.losses import LOSSES, Output
@@ -65,6 +66,7 @@ def read_portable(run: Path, own: nn.Module | None = None) -> Portable:
             f"there is no {ARCHITECTURE_FILE} beside {weights_file}. "
             "Copy it there, or run the job again to write it."
         )
+    require_memory(weights_file, weights_file.stat().st_size)
     try:
         header = read_header(path, _FORMAT)
         model_spec = ModelSpec.received(read_arrays(path, _MODEL_SPEC)[""].tobytes())

@@ -14,7 +14,7 @@ from secagg_fl.errors import SetupError
 from secagg_fl.model.state import BFLOAT16_BITS, Flat, TensorSpec, flatten
 
 _HEADER = "secagg_fl"  # the key in the metadata whose value is JSON, with the version under "format"
-SIGNS_OF_DAMAGE = (safetensors.SafetensorError, LookupError, TypeError, ValueError)
+SIGNS_OF_DAMAGE = (safetensors.SafetensorError, LookupError, TypeError, ValueError, RecursionError)
 
 
 def shaped(specs: Iterable[TensorSpec], values: Mapping[str, Flat]) -> dict[str, Flat]:

@@ -1,6 +1,7 @@
 """Makes a member's folder: its key, its certificate and starter files."""
 
 import os
+import sys
 from importlib import resources
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from secagg_fl.files import explaining_os_errors
+from secagg_fl.starter.access import restrict_on_windows
 from secagg_fl.transport.identity import KEY_FILE, Member, certify, check_name, read_key
 from secagg_fl.transport.trust import TrustFolder
 
@@ -43,6 +45,13 @@ def _create_key(path: Path) -> Ed25519PrivateKey:
     )
     # Created for the owner alone from the first moment, and never over an existing key.
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        if sys.platform == "win32":
+            try:
+                restrict_on_windows(path)
+            except OSError:
+                file.close()
+                path.unlink()
+                raise
         file.write(pem)
         file.flush()
         os.fsync(file.fileno())

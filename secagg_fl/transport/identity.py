@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from secagg_fl.errors import SetupError
 from secagg_fl.files import read_text
+from secagg_fl.limits import read_small
 from secagg_fl.text import os_reason
 
 KEY_FILE = "identity.key"
@@ -101,7 +102,7 @@ def key_in(certificate_der: bytes) -> bytes:
 def read_key(folder: Path) -> Ed25519PrivateKey:
     path = folder / KEY_FILE
     try:
-        key = serialization.load_pem_private_key(path.read_bytes(), password=None)
+        key = serialization.load_pem_private_key(read_small(path), password=None)
     except (FileNotFoundError, NotADirectoryError):
         raise SetupError(
             f"{folder} is not a member's folder: it has no {KEY_FILE}. "

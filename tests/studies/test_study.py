@@ -285,6 +285,8 @@ async def test_the_command_writes_a_folder_that_predicts(federation, tmp_path, m
     predicted = pd.read_csv(tmp_path / "p.csv").probability_1
     assert predicted.tolist() == approx(fit.predict(new).tolist(), nan_ok=True) and predicted.isna().any()
     assert "Wrote 40 predictions" in result.stdout and "so there is no prediction" in result.stderr
+    result = await command("predict", out / "risk.model.json", tmp_path / "new.csv", "--model", "net.py:Net")
+    assert result.exit_code == 2 and "--model is for a `site_model`" in result.stderr
     assert (
         "hazard.model.json, risk.model.json" in (await command("predict", out, tmp_path / "new.csv")).stderr
     )

@@ -97,7 +97,7 @@ class WarmStart:
     def _kept_local(self) -> list[str]:
         """A site's copy of a model has no run.json, and holds that site's own tensors."""
         for folder in self._file.absolute().parents[: 1 + (self._file.parent.name == "checkpoints")]:
-            with suppress(OSError, ValueError, LookupError, TypeError):
+            with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
                 return list(json.loads((folder / "run.json").read_bytes())["job"]["config"]["keep_local"])
         return []
 
