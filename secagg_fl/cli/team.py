@@ -4,7 +4,6 @@ from pathlib import Path
 
 from secagg_fl.cli.output import say
 from secagg_fl.errors import SetupError
-from secagg_fl.protocol.refusal import Refusal
 from secagg_fl.text import listed, printable
 from secagg_fl.transport.trust import TrustFolder
 from secagg_fl.worker.audit import Audit
@@ -33,10 +32,7 @@ def show_or_forget_teams(folder: Path, dataset: str | None, forget: bool) -> Non
 
 
 def _forget(folder: Path, store: Teams, dataset: str) -> None:
-    try:
-        Audit(folder).record("team forgotten", dataset=dataset)
-    except Refusal as refusal:
-        raise SetupError(f"{refusal.detail} Run as the worker's user.") from None
+    Audit(folder).record_command("team forgotten", dataset=dataset)
     store.forget(dataset)
     say(
         printable(f"Forgot the team for {dataset}. Its other sites must do so too; then begin a new run."),

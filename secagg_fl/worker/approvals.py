@@ -5,6 +5,7 @@ from pathlib import Path
 from secagg_fl.errors import SetupError
 from secagg_fl.files import replacing
 from secagg_fl.text import os_reason
+from secagg_fl.worker.audit import Audit
 
 SHORT_ID = 16
 _FIRST_LINE = "secagg-fl approval request, format 1"
@@ -17,6 +18,7 @@ class Approvals:
     def __init__(self, folder: Path) -> None:
         self._pending = folder / "approvals" / "pending"
         self._approved = folder / "approvals" / "approved"
+        self._audit = Audit(folder)
         self.steps = folder / "approvals" / "steps"  # that each study has taken
 
     def is_approved(self, model_id: str) -> bool:
@@ -47,6 +49,8 @@ class Approvals:
             )
         try:
             self._approved.mkdir(exist_ok=True)
+            if matches[0].parent == self._pending:
+                self._audit.record_command("approve", approval=matches[0].stem[:SHORT_ID])
             return matches[0].replace(self._approved / matches[0].name)
         except OSError as error:
             raise SetupError(

@@ -11,11 +11,11 @@ from secagg_fl.model.batch import ModelDataMismatch
 from secagg_fl.model.config import ModelConfig
 from secagg_fl.model.losses import OWN
 from secagg_fl.privacy.charge import BudgetCharge
-from secagg_fl.privacy.release import Release
+from secagg_fl.privacy.release import IN_THE_CLEAR, Release
 from secagg_fl.protocol.contribution import Contribution, Team
-from secagg_fl.protocol.parameters import sha256
+from secagg_fl.protocol.parameters import pack, sha256
 from secagg_fl.protocol.refusal import Code, Refusal, require
-from secagg_fl.protocol.thresholds import MODEL
+from secagg_fl.protocol.thresholds import METRICS, MODEL
 from secagg_fl.protocol.upload import Rules
 from secagg_fl.protocol.v2.ring import colluders_borne
 from secagg_fl.runs.site_folder import LocalState, RunStore
@@ -33,6 +33,7 @@ from secagg_fl.training.batches import LabelMismatch
 from secagg_fl.training.task import Task, derive_seed, seed_everything
 from secagg_fl.transport import messages as m
 from secagg_fl.transport.blobs import Raw
+from secagg_fl.worker.approvals import SHORT_ID
 from secagg_fl.worker.model_cache import ModelCache
 from secagg_fl.worker.policy import admit, check_answer, read_config
 from secagg_fl.worker.selections import Selections
@@ -90,12 +91,13 @@ class Executor:
         team, lineage = self._site.team(request.dataset), b""
         model_id = self._models.identify(request, config, blobs, team) if blobs else None
         self._record_task(message.kind, request, model_id)
-        context = self._admitted(handler, request, config, cancelled, outbox, rules)
+        context, study_id = self._admitted(handler, request, config, cancelled, outbox, rules)
         if config.privacy:
             context.charge.check_terms()
         require(bool(team) or not rules.strict, Code.NO_TEAM)
         # Nothing in a task may differ for one of a team alone, or two sums could be subtracted after all.
         require(len({request.turns.get(name, (0, 0)) for name, _ in team}) <= 1, Code.TEAM_DIFFERS)
+        facts = self._facts(message, context, model_id if handler.needs_model else None, study_id)
         try:
             if handler.needs_model:
                 self._load_model(context, model_id, blobs)
@@ -104,6 +106,8 @@ class Executor:
                 self._find_own_code(context, handler)
                 lineage = self._load_local_state(context, rules)
                 seed_everything(context.task.seed, context.task.device)
+            if context.outbox is not None:  # its curves leave while it runs
+                self._record("shown", what=METRICS, **facts)
             answer = handler.run(context)
         except ModelDataMismatch as error:
             code = Code.BAD_LABELS if isinstance(error, LabelMismatch) else Code.MISFIT
@@ -116,9 +120,38 @@ class Executor:
             self._store(request).write_state(request.round, state, started_from=self._turns(request)[1])
         if handler.needs_model and not (handler.trains and request.update):  # it may have left hooks
             self._models.keep()
-        if team and answer.contribution:
-            return replace(answer, contribution=replace(answer.contribution, team=Team(team, lineage)))
-        return answer
+        if answer.tensors:
+            self._record("shown", what=MODEL, **facts)
+        if answer.contribution is None:
+            return answer
+        held = replace(answer.contribution, team=Team(team, lineage) if team else None, facts=facts)
+        return replace(answer, contribution=held)
+
+    def _facts(
+        self, message: m.RunTask, context: TaskContext, model_id: str | None, study_id: str | None
+    ) -> dict[str, object]:
+        """For each line on something that leaves. Streams and jobs interleave, so it must stand by itself."""
+        request, policy, budget = context.request, self._site.policy, context.charge.budget
+        approvals = {
+            "model": model_id if policy.require_approval else None,
+            "study": study_id if policy.studies != "any" else None,
+        }
+        has_noise = not {Release.UPDATE, Release.NOISY_STATISTICS}.isdisjoint(context.allowed)
+        where_they_apply = {
+            "split": request.split if message.kind == TaskKind.SCORE else None,
+            "selection_id": _id_of(request.selection),
+            "privacy": context.task.config.privacy if has_noise else None,
+            "budget": budget and {"epsilon": budget.epsilon, "delta": budget.delta},
+        }
+        return {
+            "kind": message.kind,
+            "dataset": request.dataset,
+            "round": request.round,
+            "task": message.digest().hex()[:SHORT_ID],
+            "releases": sorted(release.name.lower() for release in set(context.allowed) - IN_THE_CLEAR),
+            "approvals": {what: its_id[:SHORT_ID] for what, its_id in approvals.items() if its_id},
+            **{key: value for key, value in where_they_apply.items() if value},
+        }
 
     def _admitted(
         self,
@@ -128,16 +161,21 @@ class Executor:
         cancelled: Callable[[], bool],
         outbox: deque[m.Point] | None,
         rules: Rules,
-    ) -> TaskContext:
+    ) -> tuple[TaskContext, str | None]:
+        """With the id of the study or selection, if it is one that may need approval."""
         site, resources = self._site, self._site.resources
         allowed, whole = admit(site, handler, request, config), resources.datasets[request.dataset]
-        study_view = self._study_steps.admit(request) if isinstance(handler, RunStudyStep) else None
-        rows = study_view.splits if study_view else self._selections.rows_for(request)
+        study_id: str | None
+        if isinstance(handler, RunStudyStep):
+            study_view, study_id = self._study_steps.admit(request)
+            rows = study_view.splits
+        else:
+            study_view, (rows, study_id) = None, self._selections.rows_for(request)
         seed = derive_seed(request.seed, request.round, site.name)
         is_by_person = (config.privacy or {}).get("unit") == "person"
         counted = whole if request.dataset in resources.budgets else rows  # only that number is public
         units = counted.people_count or 0 if is_by_person else len(counted.train)
-        return TaskContext(
+        context = TaskContext(
             request=request,
             task=Task(request.round, config, site.name, resources.device, seed, site.work_folder, cancelled),
             allowed=allowed,
@@ -160,6 +198,7 @@ class Executor:
             relayed=self._relayed,
             study_view=study_view,
         )
+        return context, study_id
 
     def _find_own_code(self, context: TaskContext, handler: TaskHandler) -> None:
         resources = self._site.resources
@@ -216,13 +255,17 @@ class Executor:
             {} if request.config == self._recorded_config else {"config": request.config}
         )
         if request.selection != self._recorded_selection:
-            news["selection"] = self._recorded_selection = request.selection
+            news |= {"selection": request.selection, "selection_id": _id_of(request.selection)}
         if request.fold:
             news["fold"] = request.fold
         if request.update:
             news |= {"update": request.update, "update_args": request.update_args or {}}
         self._record("task", kind=kind, dataset=request.dataset, round=request.round, model=model_id, **news)
-        self._recorded_config = request.config
+        self._recorded_config, self._recorded_selection = request.config, request.selection
+
+
+def _id_of(selection: object) -> str | None:
+    return None if selection is None else sha256(pack(selection)).hex()[:SHORT_ID]
 
 
 def _keeps_state(context: TaskContext) -> bool:

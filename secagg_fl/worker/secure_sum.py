@@ -1,7 +1,7 @@
 """A site's side of the secure sums on one link: it feeds messages to the protocol, and audits each sum."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar
 
@@ -23,6 +23,7 @@ class SumClient(ABC):
     """One version of the protocol, as a session sees it."""
 
     requests: ClassVar[tuple[type[m.Message], ...]]
+    version: ClassVar[int]
     hello: dict[str, Any]  # its fields of Hello
 
     def __init__(
@@ -30,6 +31,7 @@ class SumClient(ABC):
     ) -> None:
         self._site, self._link, self._record = site, link, record
         self._rules = rules  # asked afresh for each sum, since training can take a day
+        self._facts: dict[int, Mapping[str, object]] = {}  # of what each stream holds
         self._make_keys(run, tuple(sorted(site.policy.share)))
 
     @abstractmethod
@@ -39,8 +41,12 @@ class SumClient(ABC):
     def task_arrived(self, task: m.RunTask) -> None:
         """It forgets what the task replaces."""
 
+    def hold(self, task: m.RunTask, contribution: Contribution) -> None:
+        self._hold(task, contribution)
+        self._facts[task.stream if self.version > 1 else m.TRAINING] = contribution.facts  # 1 holds one input
+
     @abstractmethod
-    def hold(self, task: m.RunTask, contribution: Contribution) -> None: ...
+    def _hold(self, task: m.RunTask, contribution: Contribution) -> None: ...
 
     @abstractmethod
     def begin_sum(self, task: m.RunTask) -> dict[str, Any]:
@@ -52,8 +58,11 @@ class SumClient(ABC):
     def _check_size(self, members: int) -> None:
         require(members <= self._site.policy.max_members, Code.OVER_LIMIT, "max_members")
 
-    def _record_sum(self, event: str, params: SumParameters | RingParameters, sites: Sequence[str]) -> None:
-        self._record(event, number=params.number, purpose=params.purpose, sites=sites)
+    def _record_sum(
+        self, params: SumParameters | RingParameters, sites: Sequence[str], stream: int = m.TRAINING
+    ) -> None:
+        of_sum = {"number": params.number, "purpose": params.purpose, "protocol": self.version}
+        self._record("sum", **of_sum, sites=sites, **self._facts[stream])
 
     async def _send_vector(self, upload: Upload, stream: int) -> None:
         if upload.layout.size:
@@ -62,6 +71,7 @@ class SumClient(ABC):
 
 
 class _Version1(SumClient):
+    version = 1
     requests = (m.AskShares, m.AskUpload, m.AskConfirm, m.AskUnmask)
 
     def _make_keys(self, run: bytes, discloses: tuple[str, ...]) -> None:
@@ -72,7 +82,7 @@ class _Version1(SumClient):
     def task_arrived(self, task: m.RunTask) -> None:
         self._state.forget()
 
-    def hold(self, task: m.RunTask, contribution: Contribution) -> None:
+    def _hold(self, task: m.RunTask, contribution: Contribution) -> None:
         require(contribution.noise is None and contribution.sites is None, Code.OLD_PROTOCOL)
         self._state.hold(task.digest(), contribution)
 
@@ -90,7 +100,8 @@ class _Version1(SumClient):
         assert isinstance(request, m.AskUnmask)
         survivors_by_name, shares = self._state.unmask(request.confirmations)
         if survivors_by_name != self._senders:
-            self._record_sum("survivors", self._params, survivors_by_name)
+            params = self._params
+            self._record("survivors", number=params.number, purpose=params.purpose, sites=survivors_by_name)
         return m.Revealed(shares=shares)
 
     def _share(self, params: SumParameters) -> Shares:
@@ -106,7 +117,7 @@ class _Version1(SumClient):
         # Recorded now, since the other sites' shares can unmask the sum without another word from this one.
         self._senders = [self._params.members[peer].name for peer in request.delivery.senders]
         try:
-            self._record_sum("sum", self._params, self._senders)
+            self._record_sum(self._params, self._senders)
         except Refusal:
             self._state.forget()
             raise
@@ -115,6 +126,7 @@ class _Version1(SumClient):
 
 
 class _Version2(SumClient):
+    version = 2
     requests = (m.AskPair, m.AskInput, m.AskOpen)
 
     def _make_keys(self, run: bytes, discloses: tuple[str, ...]) -> None:
@@ -127,7 +139,7 @@ class _Version2(SumClient):
         if task.ring:  # even if the task is then refused, since these are sent only once
             self._take_news(task.ring)
 
-    def hold(self, task: m.RunTask, contribution: Contribution) -> None:
+    def _hold(self, task: m.RunTask, contribution: Contribution) -> None:
         self._state.hold(task.stream, task.digest(), contribution)
 
     def begin_sum(self, task: m.RunTask) -> dict[str, Any]:
@@ -167,8 +179,8 @@ class _Version2(SumClient):
         self._check_size(int.from_bytes(params.cohort).bit_count())
         upload = self._state.upload(stream, params, rules)
         # Recorded now, since the neighbours' pads can open the sum without another word from this site.
-        self._record_sum("sum", params, sorted(upload.names))
+        self._record_sum(params, sorted(upload.names), stream)
         return upload
 
 
-SUM_CLIENTS: dict[int, type[SumClient]] = {1: _Version1, 2: _Version2}  # by protocol version
+SUM_CLIENTS: dict[int, type[SumClient]] = {client.version: client for client in (_Version1, _Version2)}

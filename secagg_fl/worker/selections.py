@@ -29,19 +29,21 @@ class Selections:
         self._latest: tuple[Splits, Selection, Splits] | None = None
         self._fold: tuple[object, Splits] | None = None
 
-    def rows_for(self, request: Request) -> Splits:
+    def rows_for(self, request: Request) -> tuple[Splits, str | None]:
+        """With the id of its approval, if the selection is one that may need it."""
         whole = self._site.resources.datasets[request.dataset]
         if request.fold:  # before the selection, so that every job has the same folds
             if self._fold is None or self._fold[0] != (request.dataset, request.fold):
                 self._fold = (request.dataset, request.fold), fold_of(whole, *request.fold)
             whole = self._fold[1]
         if request.selection is None:
-            return whole
-        selection, schema = Selection.received(request.selection), whole.schema()
+            return whole, None
+        selection, schema, study_id = Selection.received(request.selection), whole.schema(), None
         checked_types(selection, schema)
         if selection.is_a_study(schema.label):
-            require_approval(self._site, request.dataset, selection.encode(), selection.account(schema))
-        return self.selected(request.dataset, whole, selection)
+            account = selection.account(schema)
+            study_id = require_approval(self._site, request.dataset, selection.encode(), account)
+        return self.selected(request.dataset, whole, selection), study_id
 
     def selected(self, dataset: str, whole: Splits, selection: Selection) -> Splits:
         """Only from here on does anything depend on the rows, so any approval must come first."""

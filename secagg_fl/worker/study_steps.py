@@ -21,7 +21,8 @@ class StudySteps:
         self._site, self._selections, self._record = site, selections, record
         self._latest: tuple[str, StudyView] | None = None
 
-    def admit(self, request: Request) -> StudyView:
+    def admit(self, request: Request) -> tuple[StudyView, str]:
+        """With the id of the study."""
         site, task = self._site, StudyTask.received(request.query)
         study, step = task.study, task.step()
         require(site.name in study.sites, Code.NOT_A_MEMBER)
@@ -38,6 +39,7 @@ class StudySteps:
                     "step": number,
                 },
                 words=f"{step.analysis.describe()}: this site offers to a secure sum {step.what}",
+                purpose=study.purpose,
                 sites=study.sites,
                 parameters=parameters,
             )
@@ -50,7 +52,7 @@ class StudySteps:
                 rows, study.split == "all", policy.min_category_rows, policy.min_rows, study.listed
             )
             self._latest = study_id, view
-        return self._latest[1]
+        return self._latest[1], study_id
 
     def _approved(self, request: Request, study: Study) -> tuple[Selection, str]:
         """The site itself narrows the table to the columns of the analyses."""

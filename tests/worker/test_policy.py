@@ -113,6 +113,7 @@ async def test_the_audit_log_says_who_asked_for_what_and_holds_no_figures(federa
     assert {key for entry in entries for key in entry} == {
         *("format", "time", "event", "coordinator", "fingerprint", "run", "kind", "dataset", "round"),
         *("model", "config", "number", "purpose", "sites", "code", "about"),
+        *("protocol", "task", "releases", "approvals", "split", "after", "hash"),
     }
 
 
