@@ -267,6 +267,20 @@ def _approve(folder: Path, model_id: str | None) -> None:
     approve_or_list_models(folder.parent if folder.is_file() else folder, model_id)
 
 
+@main.command("audit")
+@click.argument("paths", type=_PATH, nargs=-1, required=True, metavar="FOLDER | FILE...")
+@click.option("--since", type=click.DateTime(["%Y-%m-%d"]), metavar="YYYY-MM-DD", help="From this day (UTC).")
+@click.option("--hash", "noted", multiple=True, metavar="HASH", help="Check a last hash that you noted.")
+@click.option("--html", type=_PATH, metavar="FILE", help="Also write a page for a privacy officer.")
+@_JSON
+def _audit(paths: tuple[Path, ...], **options: Any) -> None:
+    """Say what left a site, when, for whom and under which approval."""
+    from secagg_fl.cli.audit import show_audit
+
+    if not show_audit(paths, **options):
+        raise click.exceptions.Exit(1)
+
+
 @main.command("team")
 @click.argument("folder", type=_PATH, default=".")
 @click.argument("dataset", required=False)

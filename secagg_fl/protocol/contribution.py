@@ -54,6 +54,7 @@ class Contribution:
     team: Team | None = None
     noise: Noise | None = None
     sites: frozenset[str] | None = None  # it enters only a sum of exactly these
+    facts: Mapping[str, object] = field(default_factory=dict)  # for the audit log's line of each such sum
 
     def bounds(self) -> dict[str, float]:
         return {

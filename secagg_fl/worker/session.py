@@ -10,7 +10,7 @@ from typing import Any
 
 from secagg_fl.model import torch_thread
 from secagg_fl.protocol.refusal import Code, Refusal
-from secagg_fl.protocol.thresholds import METRICS, MODEL
+from secagg_fl.protocol.thresholds import METRICS
 from secagg_fl.protocol.upload import Rules
 from secagg_fl.runs.curves import FLUSH_SECONDS
 from secagg_fl.tasks.base import Answer
@@ -121,8 +121,6 @@ class Session:
     def _ready(self, task: m.RunTask, answer: Answer) -> m.Ready:
         metrics = tuple((name, float(value)) for name, value in answer.metrics.items())
         if answer.contribution is None:
-            if answer.tensors:
-                self._record("shown", what=MODEL)
             return m.Ready(fields=(), metrics=metrics, tensors=listing(answer.tensors))
         if (sums := self._sums.get(task.protocol or 1)) is None:
             raise Refusal(Code.OLD_PROTOCOL)
@@ -152,7 +150,6 @@ class Session:
         cancelled = threading.Event()
         outbox: deque[m.Point] | None = None
         if task.metrics and METRICS in self._site.policy.share:
-            self._record("shown", what=METRICS)
             outbox = deque()
         work = torch_thread.run(self._executor.execute, task, blobs, cancelled.is_set, outbox, rules)
         warning = asyncio.get_running_loop().call_later(_STUCK_SECONDS, self._warn_if_stuck)
