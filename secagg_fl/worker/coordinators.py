@@ -7,7 +7,8 @@ from pathlib import Path
 
 from secagg_fl.runs.site_folder import SiteStore
 from secagg_fl.transport.identity import Member
-from secagg_fl.worker.settings import WorkerSettings
+from secagg_fl.transport.roster import joined_members
+from secagg_fl.worker.settings import CoordinatorTerms, WorkerSettings
 from secagg_fl.worker.site import Site
 
 
@@ -16,9 +17,8 @@ def site_for(coordinator: str, whole: Site, settings: WorkerSettings, folder: Pa
     resources, policy = whole.resources.only(terms.datasets), terms.policy
     if any(budget.shared_noise for budget in resources.budgets.values()):
         policy = policy.model_copy(update={"min_protocol": 2})
-    site = replace(whole, coordinator=coordinator, resources=resources, policy=policy)
-    if settings.coordinators:
-        site = replace(site, trust=partial(_members_for, coordinator, whole, settings, folder))
+    trust = partial(_members_for, coordinator, whole, settings.served, folder)
+    site = replace(whole, coordinator=coordinator, trust=trust, resources=resources, policy=policy)
     if coordinator == settings.coordinator:
         return site
     # A coordinator chooses its runs' ids, so it could name another's run and be shown that model.
@@ -29,18 +29,18 @@ def site_for(coordinator: str, whole: Site, settings: WorkerSettings, folder: Pa
 
 
 def _members_for(
-    coordinator: str, whole: Site, settings: WorkerSettings, folder: Path
+    coordinator: str, whole: Site, served: Mapping[str, CoordinatorTerms], folder: Path
 ) -> Mapping[str, Member]:
     """One consortium's members must not count towards `min_workers` in another, nor be named to it."""
-    trusted, named = whole.trust(), settings.served[coordinator].sites
+    trusted, rosters, named = whole.trust(), joined_members(folder), served[coordinator].sites
     if named is None:
-        rosters: dict[str, frozenset[str]] = {}
-        of_others = {
+        theirs = {
             name
-            for other, terms in settings.served.items()
-            if other != coordinator
-            for name in (other, *rosters.get(other, ()), *(terms.sites or ()))
+            for other in {*served, *rosters} - {coordinator}
+            for name in (other, *rosters.get(other, ()), *((other in served and served[other].sites) or ()))
         }
-        named = [name for name in trusted if name not in of_others or name in rosters.get(coordinator, ())]
+        if not theirs:
+            return trusted
+        named = [name for name in trusted if name not in theirs or name in rosters.get(coordinator, ())]
     kept = {coordinator, whole.name, *named}
     return {name: member for name, member in trusted.items() if name in kept}

@@ -109,6 +109,7 @@ class Site:
     ledger: Ledger
     teams: Teams
     approval_scope: tuple[str, ...] = ()  # a further coordinator's name, so that its approvals are its own
+    after_refusal: Callable[[], None] = lambda: None  # of a task
 
     @property
     def name(self) -> str:

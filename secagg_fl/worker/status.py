@@ -24,7 +24,8 @@ class SiteStatus:
         self.file = StatusFile(folder, self._describe)
         self._ledger = Ledger(folder)  # its own, since it is read on another thread
         self._ledger_stamp: object = None
-        self._problems: dict[str, str] = {}  # by the coordinator that they concern, or "" for the ledger
+        self._problems: dict[str, str] = {}
+        self._refused_dials: dict[str, str] = {}  # by coordinator
         self._serving: tuple[Site, ConnectionHandler] | None = None
 
     def require_no_twin(self) -> None:
@@ -49,8 +50,11 @@ class SiteStatus:
         self._known.data_read_at, self._known.unread = began, dict(unread)
         self.file.write()
 
-    def note_dial(self, coordinator: str, refusal: str | None) -> None:
-        self._problems[coordinator] = refusal or ""
+    def note_dial(self, coordinator: str, refusal: str) -> None:
+        self._refused_dials[coordinator] = refusal
+
+    def note_problem(self, what: str, problem: str) -> None:
+        self._problems[what] = problem
 
     def take_reload_request(self) -> bool:
         with suppress(OSError):
@@ -63,13 +67,13 @@ class SiteStatus:
         assert self._serving
         budgets, path = self._serving[0].resources.budgets, self._ledger.path
         if budgets and (stamp := path.exists() and path.stat().st_mtime_ns) != self._ledger_stamp:
-            self._ledger_stamp, self._problems[""] = stamp, ""
+            self._ledger_stamp, self._problems["ledger"] = stamp, ""
             for name, budget in budgets.items():
                 spent = None
                 try:
                     spent = await asyncio.to_thread(self._ledger.spent, name, budget)
                 except LedgerDamaged as error:
-                    self._problems[""] = str(error)
+                    self._problems["ledger"] = str(error)
                 self._known.budgets[name] = BudgetStatus(epsilon=budget.epsilon, spent=spent)
 
     def _describe(self) -> ProcessStatus:
@@ -78,11 +82,8 @@ class SiteStatus:
         handler, known = self._serving[1], self._known
         runs = handler.linked()
         linked = sorted({run.site.coordinator for run in runs})
-        self._problems = {name: why for name, why in self._problems.items() if why and name not in linked}
+        self._refused_dials = {name: why for name, why in self._refused_dials.items() if name not in linked}
         unread = [f"dataset {name} could not be read: {why}" for name, why in known.unread.items()]
-        news = {
-            "linked": linked,
-            "jobs": [run.status() for run in runs],
-            "problems": [*unread, *self._problems.values()],
-        }
-        return known.model_copy(update=news)
+        problems = [*unread, *filter(None, [*self._problems.values(), *self._refused_dials.values()])]
+        jobs = [run.status() for run in runs]
+        return known.model_copy(update={"linked": linked, "jobs": jobs, "problems": problems})

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from secagg_fl.errors import SetupError
+from secagg_fl.errors import JobError, SetupError
 from secagg_fl.model import torch_thread
 from secagg_fl.privacy.ledger import Ledger
 from secagg_fl.protocol.refusal import Refusal
@@ -18,6 +18,7 @@ from secagg_fl.runs.site_folder import SiteStore
 from secagg_fl.settings import blaming, read_toml
 from secagg_fl.status import TICK_SECONDS
 from secagg_fl.text import listed, os_reason
+from secagg_fl.training.devices import is_usable
 from secagg_fl.transport.dial import ConnectFailure
 from secagg_fl.transport.network import Network
 from secagg_fl.transport.trust import TrustFolder
@@ -101,7 +102,7 @@ class Worker:
     async def __aenter__(self) -> Self:
         settings = self._settings
         dialled = {name: terms.connect for name, terms in settings.served.items() if terms.connect}
-        self._status = SiteStatus(self._folder, self.name, dialled)
+        self._status, self._has_refused = SiteStatus(self._folder, self.name, dialled), asyncio.Event()
         async with AsyncExitStack() as stack:
             with blaming(self._file):
                 stack.enter_context(self._status.file)
@@ -122,7 +123,12 @@ class Worker:
                 stack.push_async_callback(network.close)
                 await network.open()
             self._status.begin(self._whole, handler, network)
-            stack.callback(asyncio.create_task(self._do_chores()).cancel)
+            self._chores = [
+                asyncio.create_task(self._keep_up()),
+                asyncio.create_task(self._watch_device(network)),
+            ]
+            for chore in self._chores:
+                stack.callback(chore.cancel)
             self._network, self._open = network, stack.pop_all()
         _log_datasets(self._whole)
         for name, site in handler.sites.items():
@@ -136,9 +142,9 @@ class Worker:
         await self._open.aclose()
 
     async def serve_forever(self) -> None:
-        """Opens the worker and serves until cancelled."""
+        """Opens the worker and serves until cancelled. It raises JobError if a task ruins the device."""
         async with self:
-            await asyncio.Event().wait()
+            await asyncio.gather(*self._chores)
 
     def _sites(self) -> list[Site]:
         return [site_for(name, self._whole, self._settings, self._folder) for name in self._settings.served]
@@ -148,14 +154,27 @@ class Worker:
         if not any(run.site.coordinator == name for run in self._handler.linked()):
             what = f"no link to {name} at {self._settings.served[name].connect} yet: {failure.reason}"
             self._handler.warn(what, name)
-            self._status.note_dial(name, what if failure.refused else None)
+            self._status.note_dial(name, what if failure.refused else "")
 
-    async def _do_chores(self) -> None:
+    async def _keep_up(self) -> None:
         while True:
             await self._status.count_spending()
             if self._status.take_reload_request():
                 await self._reload()
             await asyncio.sleep(TICK_SECONDS)
+
+    async def _watch_device(self, network: Network) -> None:
+        """After a failed assertion on a GPU, every later task of the process would fail too."""
+        device, is_sound = self._whole.resources.device, True
+        while is_sound:
+            await self._has_refused.wait()
+            self._has_refused.clear()
+            is_sound = await torch_thread.run(is_usable, device)
+        why = f"{device} has stopped working in this process, after the failure in its log. Start it again."
+        self._whole.log.error("%s", why)
+        self._status.note_problem("device", why)
+        await network.close()
+        raise JobError(why)
 
     async def _reload(self) -> None:
         """Runs that are under way keep the sites that they have, and so the data as they were."""
@@ -216,6 +235,7 @@ class Worker:
             store=SiteStore(folder / "runs"),
             ledger=ledger,
             teams=teams,
+            after_refusal=self._has_refused.set,
         )
 
 
