@@ -1,7 +1,10 @@
 """Reading text as people save it, and replacing files so that a crash leaves the old or the new."""
 
+import errno
 import json
 import os
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -57,6 +60,11 @@ def explaining_os_errors(problem: str, fix: str = "Choose another folder.") -> I
         raise SetupError(f"{problem}: {os_reason(error)}. {fix}".rstrip()) from None
 
 
+RENAME_SECONDS = 5.0
+_ABANDONED_SECONDS = 60.0
+_HELD_OPEN = (5, 32)  # Windows's "access denied" and "sharing violation"
+
+
 @contextmanager
 def replacing(path: Path, *, durable: bool = False, scratch: Path | None = None) -> Iterator[Path]:
     """Yields a path to write, then renames it into place. `durable` also outlasts a power cut.
@@ -68,14 +76,51 @@ def replacing(path: Path, *, durable: bool = False, scratch: Path | None = None)
         yield partial
         if durable:
             with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-        partial.replace(path)
+                flush_to_disk(file.fileno())
+        rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
     if durable:
         with suppress(OSError):  # Windows cannot open a folder, and needs no such step
             folder = os.open(path.parent, os.O_RDONLY)
             try:
-                os.fsync(folder)
+                flush_to_disk(folder)
             finally:
                 os.close(folder)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Windows refuses while a reader, such as a backup or a virus scanner, holds either file."""
+    deadline = time.monotonic() + RENAME_SECONDS
+    while True:
+        try:
+            source.replace(target)
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _HELD_OPEN:
+                raise
+            if time.monotonic() > deadline:
+                reason = f"another program keeps {target.name} open, or it is read-only"
+                raise PermissionError(errno.EACCES, reason) from None
+            time.sleep(0.02)
+
+
+def flush_to_disk(descriptor: int) -> None:
+    if sys.platform == "darwin":  # whose fsync leaves the data in the drive's cache
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # as on a network share
+                raise
+    os.fsync(descriptor)
+
+
+def remove_partials(folder: Path) -> None:
+    """Those that a killed `replacing` left there. A new one stays, as another process may be writing it."""
+    for partial in folder.glob(".*.partial"):
+        with suppress(OSError):
+            if time.time() - partial.lstat().st_mtime > _ABANDONED_SECONDS:
+                partial.unlink()

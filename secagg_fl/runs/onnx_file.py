@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from secagg_fl.errors import SetupError
-from secagg_fl.files import explaining_os_errors
+from secagg_fl.files import explaining_os_errors, rename
 from secagg_fl.model.config import ModelConfig
 from secagg_fl.model.example import Example, of_shapes
 from secagg_fl.model.graph import Arguments, graph_of
@@ -49,7 +49,7 @@ def write_onnx(portable: Portable, path: Path, example: object = None) -> tuple[
         lines = [f"{kind} {end.name}: {end.type} {end.shape}" for kind, each in ends.items() for end in each]
         del session, ends  # Windows cannot move a file that is open
         for file in Path(scratch).iterdir():
-            file.replace(path.with_name(file.name))
+            rename(file, path.with_name(file.name))
     return lines, difference
 
 
