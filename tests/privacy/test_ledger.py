@@ -1,17 +1,23 @@
 """The ledger across restarts, kills, rivals and damage."""
 
+import errno
+import itertools
 import json
 import multiprocessing
 import os
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
 
+from secagg_fl.files import replacing
 from secagg_fl.privacy import ledger as ledgers
+from secagg_fl.privacy import marks
 from secagg_fl.privacy.accountant import Steps, epsilon
 from secagg_fl.privacy.budget import Budget
 from secagg_fl.privacy.ledger import Ledger, LedgerDamaged, OverBudget
@@ -104,8 +110,8 @@ def test_a_damaged_ledger_is_refused_and_left_as_it_is(folder, damage):
 
 def test_a_newer_format_is_refused(folder):
     running = used(folder)
-    running.path.write_text('{"format": 3}')
-    assert_spends_nothing(folder, running, "has format 3.*Upgrade")
+    running.path.write_text('{"format": 4}')
+    assert_spends_nothing(folder, running, "has format 4.*Upgrade")
 
 
 def test_a_vanished_ledger_is_not_an_empty_one(folder):
@@ -189,7 +195,8 @@ def test_a_ledger_of_format_1_opens(folder):
 
 def spend(folder, most, told, together=None):
     """A process of its own. It counts rounds in place of epsilon, to spare the import of Opacus."""
-    ledgers.epsilon = lambda history, delta: len(history)
+    ledgers.epsilon = lambda history, delta: sum(steps.count for steps in history) // ROUND.count
+    ledgers._LOOK_AHEAD = 0
     ledger = started(folder)
     if together:
         together.wait(60)
@@ -227,3 +234,142 @@ def test_a_kill_loses_no_charge_that_was_answered(folder):
         process.kill()
         process.join(60)
         assert before + 5 <= told.value <= len(started(folder).history("heart")) <= told.value + 1
+
+
+def test_a_ledger_of_format_2_opens_and_takes_more(folder):
+    shutil.copyfile(Path(__file__).parents[1] / "releases/ledger_of_format_2.json", folder / "ledger.json")
+    shared, alone = (Budget(epsilon=9.0, unit="person", shared_noise=is_so) for is_so in (True, False))
+    Ledger(folder).charge("heart", shared, RUN, 2, ROUND)
+    ledger = started(folder)
+    assert ledger.counted("heart", shared) == [(1.0, 8.0, 1), (0.1, 3.0, 20)]
+    assert ledger.counted("heart", alone) == [(1.0, 4.0, 1), (0.1, 3.0, 20)]
+    assert ledger.of_run("heart", RUN) == [(0.1, 3.0, 20)]
+
+
+def test_a_charge_that_is_cut_off_at_any_byte_leaves_the_ledger_before_it(folder):
+    ledger = used(folder)
+    before = ledger.path.read_bytes()
+    ledger.charge("heart", BUDGET, RUN, 2, ROUND)
+    after, head = ledger.path.read_bytes(), before.index(b"\n")
+    assert len(json.loads(after)["charges"]) == 2
+    for end in range(len(before) - 4, len(after) + 1):
+        ledger.path.write_bytes(before[:head] + after[head:end] + before[end:])
+        assert Ledger(folder).history("heart") == [ROUND]
+    Ledger(folder).charge("heart", BUDGET, RUN, 3, ROUND)
+    assert [charge["round"] for charge in json.loads(ledger.path.read_bytes())["charges"]] == [1, 3]
+
+
+def test_no_flipped_bit_changes_what_has_been_spent(folder):
+    ledger = used(folder)
+    ledger.charge("heart", BUDGET, RUN, 2, ROUND)
+    whole = ledger.path.read_bytes()
+    for at, bit in itertools.product(range(len(whole)), (1, 2, 16)):
+        ledger.path.write_bytes(whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :])
+        with suppress(LedgerDamaged):
+            assert Ledger(folder).history("heart") == [ROUND, ROUND]
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode(),
+        lambda text: json.dumps(json.loads(text), indent=2).encode("utf-16"),
+    ],
+)
+def test_a_ledger_that_an_editor_saved_again_takes_more(folder, resave):
+    ledger = used(folder)
+    ledger.path.write_bytes(resave(ledger.path.read_text()))
+    ledger.charge("heart", BUDGET, RUN, 2, ROUND)
+    assert Ledger(folder).history("heart") == [ROUND, ROUND]
+
+
+def test_threads_that_share_a_ledger_spend_exactly_the_budget_and_seldom_ask_the_accountant(
+    folder, monkeypatch
+):
+    asked, ledger = set(), started(folder)
+
+    def rounds(history, delta):
+        asked.add(total := sum(steps.count for steps in history) // ROUND.count)
+        return total
+
+    def spend_all(run):
+        with suppress(OverBudget):
+            while ledger.charge("heart", Budget(epsilon=700), run, 1, ROUND):
+                pass
+
+    monkeypatch.setattr(ledgers, "epsilon", rounds)
+    monkeypatch.setattr(ledgers, "flush_to_disk", lambda _: None)
+    monkeypatch.setattr(ledger, "_parse", None)  # nor is the file read again
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(spend_all, [b"one", b"two"]))
+    assert len(Ledger(folder).history("heart")) == 700
+    assert len([total for total in asked if total > 512]) < 20
+
+
+def test_looking_ahead_gives_a_close_bound_and_the_same_last_round(folder, monkeypatch):
+    ledger, steps = started(folder), Steps(0.01, 3.0, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(ledgers, "epsilon", lambda *_: 0.0)
+        for _ in range(128):
+            ledger.charge("heart", BUDGET, RUN, 1, steps)
+    exact = epsilon([steps._replace(count=129)], 1e-5)
+    assert exact < ledger.check("heart", BUDGET, 1, steps) < 1.02 * exact
+    assert ledger.charge("heart", Budget(epsilon=exact), RUN, 1, steps) == exact
+    with pytest.raises(OverBudget):
+        ledger.charge("heart", Budget(epsilon=exact), RUN, 1, steps)
+
+
+def test_where_trust_is_read_only_a_backup_of_it_still_holds_a_mark(folder, tmp_path, monkeypatch):
+    def as_under_the_unit(path, **keys):
+        if path.parent.name == "trust":
+            raise OSError(errno.EROFS, "Read-only file system")
+        return replacing(path, **keys)
+
+    monkeypatch.setattr(marks, "replacing", as_under_the_unit)
+    (folder / "trust/.marks").mkdir()
+    used(folder)
+    shutil.copytree(folder / "trust", tmp_path / "restored/trust")
+    shutil.copyfile(folder / "identity.key", tmp_path / "restored/identity.key")
+    with pytest.raises(LedgerDamaged, match="is missing"):
+        started(tmp_path / "restored")
+
+
+def test_the_mark_outside_the_folder_outlasts_any_restore(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("SECAGG_FL_MARKS", str(tmp_path / "marks"))
+    shutil.copytree(folder, tmp_path / "before any budget")
+    ledger = used(folder)
+    shutil.copytree(folder, tmp_path / "after one round")
+    ledger.charge("heart", BUDGET, RUN, 2, ROUND)
+    for backup, how in {"before any budget": "is missing", "after one round": "1 of 2 charges"}.items():
+        shutil.rmtree(folder)
+        shutil.copytree(tmp_path / backup, folder)
+        with pytest.raises(LedgerDamaged, match=how) as refusal:
+            started(folder)
+    (mark,) = (tmp_path / "marks").iterdir()
+    assert f"delete {mark}" in str(refusal.value)
+    mark.unlink()
+    assert started(folder).history("heart") == [ROUND]
+    (folder / "start-afresh").touch()
+    started(folder)
+    assert started(folder).history("heart") == []
+
+
+def test_on_macos_a_charge_counts_only_once_the_drive_has_it(folder, monkeypatch):
+    fcntl, ledger, flushed, errors = pytest.importorskip("fcntl"), used(folder), [], []
+
+    def full_sync(descriptor, command):
+        if errors:
+            raise OSError(errors[0], os.strerror(errors[0]))
+        flushed.append((command, os.path.samestat(os.fstat(descriptor), ledger.path.stat())))
+
+    monkeypatch.setattr("secagg_fl.files.sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", full_sync)
+    ledger.charge("heart", BUDGET, RUN, 2, ROUND)
+    assert flushed == [(51, True)] * 2
+    errors[:] = [errno.ENOTSUP]  # a network share
+    ledger.charge("heart", BUDGET, RUN, 3, ROUND)
+    errors[:] = [errno.EIO]
+    with pytest.raises(LedgerDamaged, match="cannot write"):
+        ledger.charge("heart", BUDGET, RUN, 4, ROUND)
+    assert ledger.history("heart") == [ROUND] * 3
