@@ -1,6 +1,8 @@
 """A run's folder. The checkpoint is renamed into place first, and the other files derive from it."""
 
 import json
+import os
+import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping
@@ -13,17 +15,21 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from secagg_fl.errors import JobError, SetupError
-from secagg_fl.files import replacing
+from secagg_fl.files import remove_partials, replacing
 from secagg_fl.model.global_model import GlobalModel
 from secagg_fl.model.state import Flat
 from secagg_fl.runs import checkpoint
 from secagg_fl.runs.job import require_same_job
-from secagg_fl.runs.portable import MODEL_FILE
+from secagg_fl.runs.site_runs import MODEL_FILE
 from secagg_fl.runs.state import RunState, line_of
-from secagg_fl.runs.weights import shaped, write_arrays
+from secagg_fl.runs.weights import SIGNS_OF_DAMAGE, read_header, shaped, write_checked
 from secagg_fl.text import os_reason
 
 SIMULATION_FILE = "simulation.json"
+
+
+class FilesGone(JobError):
+    """The folder was deleted or emptied while it was being written to."""
 
 
 class RunFolder:
@@ -38,11 +44,16 @@ class RunFolder:
         self._scratch = path / ".partial"  # safetensors picks random names, which a kill would leave behind
         self._lock = FileLock(path / ".lock", blocking=False, thread_local=False)
         self._history = checkpoint.History()
+        self._locked_file: os.stat_result | None = None
+        self._saved = ""  # the digest of the latest round
+        self._logged_bytes = 0
+        self.later_model: Path | None = None  # set aside, where an older checkpoint has been restored
 
     def __enter__(self) -> Self:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
+            self._locked_file = Path(self._lock.lock_file).stat()
         except Timeout:
             raise SetupError(
                 f"another coordinator is using {self.path}. Stop it, or choose another `out`."
@@ -54,7 +65,8 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        if self.holds_lock():
+            shutil.rmtree(self._scratch, ignore_errors=True)
         self._lock.release()
 
     def peek(self) -> RunState | None:
@@ -73,15 +85,46 @@ class RunFolder:
             self._recover_save_time(state)
         with self._writing(len(state.history)):
             shutil.rmtree(self._scratch, ignore_errors=True)
-            if not state.history or not self._checkpoint.exists():
-                self._write_checkpoint(state, model)
-            if state.history:
-                with self._replacing(self.model_file) as partial:
-                    write_arrays(partial, _weights(model))
-                with self._replacing(self._metrics) as partial:
-                    partial.write_bytes(b"".join(map(line_of, state.history)))
-                self._write_header(checkpoint.header_of(state, model.digests()))
+            remove_partials(self.path)
+            self._keep_later_model(state)
+            self._write_all(state, model)
         return state
+
+    def holds_lock(self) -> bool:
+        with suppress(OSError):
+            return bool(
+                self._locked_file and os.path.samestat(self._locked_file, Path(self._lock.lock_file).stat())
+            )
+        return False
+
+    def claim(self, state: RunState) -> None:
+        """The lock goes with a folder that is deleted, and another job may have begun there since."""
+        if self.holds_lock():
+            return
+        self._lock.release()
+        self._locked_file = None
+        try:
+            self.__enter__()
+        except SetupError as error:
+            raise JobError(f"{self.path} was deleted during the job, and now {error}") from None
+        with suppress(OSError, *SIGNS_OF_DAMAGE):
+            if read_header(self._checkpoint, checkpoint.FORMAT)["run"] != state.run.hex():
+                self._locked_file = None
+                raise JobError(f"{self.path} was deleted during the job, and now holds another run.")
+
+    def is_whole(self) -> bool:
+        files = (self._checkpoint, self.model_file, self._metrics, self._header)
+        return self.holds_lock() and all(file.exists() for file in files)
+
+    def mend(self, state: RunState, model: GlobalModel) -> bool:
+        """Writes the saved round again from memory. False if part of the next has changed it there."""
+        model.changed(list(model.values))
+        if checkpoint.header_of(state, model.digests())["digest"] != self._saved:
+            return False
+        self.claim(state)
+        with self._writing(len(state.history)):
+            self._write_all(state, model)
+        return True
 
     def save(self, state: RunState, model: GlobalModel) -> None:
         """Saves the newest round, and adds the time that this took to its record."""
@@ -90,19 +133,22 @@ class RunFolder:
             with self._writing(record["round"] - 1), ThreadPoolExecutor(1) as beside:
                 # The copy is written while the checkpoint waits for the disk, and renamed after it.
                 partial = in_place.enter_context(self._replacing(self.model_file))
-                copied = beside.submit(write_arrays, partial, _weights(model))
+                copied = beside.submit(write_checked, partial, _weights(model))
                 header = self._write_checkpoint(state, model)
             copied.result()
         with self._writing(record["round"]):
             record["phases"]["save"] = round(time.perf_counter() - began, 6)
             record["seconds"] = round(record["seconds"] + record["phases"]["save"], 6)
-            with self._metrics.open("ab") as file:
-                file.write(line_of(record))
+            if self._metrics.exists() and self._metrics.stat().st_size == self._logged_bytes:
+                with self._metrics.open("ab") as file:
+                    self._logged_bytes += file.write(line_of(record))
+            else:
+                self._write_metrics(state)
             self._write_header(header)
 
-    def write_weights(self, name: str, model: GlobalModel, safe_rounds: int) -> None:
-        with self.writing(name, safe_rounds) as partial:
-            write_arrays(partial, _weights(model))
+    def write_weights(self, name: str, weights: Mapping[str, Flat], round_number: int) -> None:
+        with self.writing(name, round_number) as partial:
+            write_checked(partial, weights, {"round": round_number})
 
     @contextmanager
     def writing(self, name: str, safe_rounds: int) -> Iterator[Path]:
@@ -111,6 +157,29 @@ class RunFolder:
             (self.path / name).parent.mkdir(exist_ok=True)
             with self._replacing(self.path / name) as partial:
                 yield partial
+
+    def _keep_later_model(self, state: RunState) -> None:
+        """Restoring an older checkpoint must not cost the newest model."""
+        last = 0
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            last = int(json.loads(self._header.read_bytes())["round"])
+        if last > len(state.history) and self.model_file.exists():
+            with self.writing(kept_round(last), 0) as partial:
+                shutil.copyfile(self.model_file, partial)
+            self.later_model = self.path / kept_round(last)
+
+    def _write_all(self, state: RunState, model: GlobalModel) -> None:
+        if not state.history or not self._checkpoint.exists():
+            self._write_checkpoint(state, model)
+        if state.history:
+            with self._replacing(self.model_file) as partial:
+                write_checked(partial, _weights(model))
+            self._write_metrics(state)
+            self._write_header(checkpoint.header_of(state, model.digests()))
+
+    def _write_metrics(self, state: RunState) -> None:
+        with self._replacing(self._metrics) as partial:
+            self._logged_bytes = partial.write_bytes(b"".join(map(line_of, state.history)))
 
     def _read(self) -> checkpoint.Saved | None:
         if not self._checkpoint.exists():
@@ -154,6 +223,7 @@ class RunFolder:
         return header
 
     def _write_header(self, header: dict[str, Any]) -> None:
+        self._saved = header["digest"]
         with self._replacing(self._header) as partial:
             partial.write_text(json.dumps(header) + "\n", encoding="utf-8")
 
@@ -173,11 +243,20 @@ class RunFolder:
             yield
         except (OSError, SafetensorError) as error:
             reason = os_reason(error) if isinstance(error, OSError) else error
-            kept = f" Round {safe_rounds} is safe in the checkpoint." if safe_rounds else ""
+            if isinstance(error, FileNotFoundError) or re.search(r"\(os error [23]\)", str(error)):
+                raise FilesGone(
+                    f"something keeps deleting the files in {self.path}. Choose another `out`."
+                ) from None
+            is_safe = safe_rounds and self._checkpoint.exists()
+            kept = f" Round {safe_rounds} is safe in the checkpoint." if is_safe else ""
             raise JobError(
                 f"cannot write to {self.path}: {reason}.{kept} "
                 "Free some disk space, or mend that, and run again."
             ) from None
+
+
+def kept_round(number: int) -> str:
+    return f"checkpoints/round-{number:04}.safetensors"
 
 
 def _weights(model: GlobalModel) -> dict[str, Flat]:

@@ -13,13 +13,12 @@ from secagg_fl.errors import SetupError
 from secagg_fl.model import graph, state
 from secagg_fl.model.global_model import ModelSpec
 from secagg_fl.model.losses import LOSSES, Output
-from secagg_fl.model.state import Flat, prefixed
+from secagg_fl.model.state import Flat, prefixed, under
 from secagg_fl.protocol.refusal import Refusal
-from secagg_fl.runs.weights import SIGNS_OF_DAMAGE, read_arrays, read_header, shaped, write_arrays
+from secagg_fl.runs.site_runs import ARCHITECTURE_FILE, MODEL_FILE
+from secagg_fl.runs.weights import SIGNS_OF_DAMAGE, flattened, read_checked, shaped, write_checked
 from secagg_fl.text import listed
 
-MODEL_FILE = "model.safetensors"
-ARCHITECTURE_FILE = "architecture.safetensors"
 _FORMAT = 1
 _MODEL_SPEC, _CONSTANTS = "blueprint", "constant/"
 
@@ -43,7 +42,7 @@ def write_architecture(
 ) -> None:
     arrays = prefixed(_CONSTANTS, shaped(model_spec.constants, constants))
     arrays[_MODEL_SPEC] = np.frombuffer(bytearray(model_spec.encode()), np.uint8)
-    write_arrays(path, arrays, {"format": _FORMAT, "recipe": preprocessing, "loss": loss, "shapes": shapes})
+    write_checked(path, arrays, {"format": _FORMAT, "recipe": preprocessing, "loss": loss, "shapes": shapes})
 
 
 def load(run: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
@@ -66,10 +65,10 @@ def read_portable(run: Path, own: nn.Module | None = None) -> Portable:
             "Copy it there, or run the job again to write it."
         )
     try:
-        header = read_header(path, _FORMAT)
-        model_spec = ModelSpec.received(read_arrays(path, _MODEL_SPEC)[""].tobytes())
-        weights = read_arrays(weights_file)
-        model = _rebuilt(run, model_spec, path) if own is None else _matching(own, model_spec, run)
+        header, parts = read_checked(path, _FORMAT)
+        model_spec = ModelSpec.received(parts[_MODEL_SPEC].numpy().tobytes())
+        weights, constants = flattened(read_checked(weights_file)[1]), flattened(under(_CONSTANTS, parts))
+        model = _rebuilt(run, model_spec, constants) if own is None else _matching(own, model_spec, run)
         state.assign(model.state_dict(keep_vars=True), model_spec.state, weights)
         model.eval()
         preprocessing = Preprocessing.from_plain(header["recipe"]) if header["recipe"] else None
@@ -84,7 +83,7 @@ def read_portable(run: Path, own: nn.Module | None = None) -> Portable:
         ) from None
 
 
-def _rebuilt(run: Path, model_spec: ModelSpec, architecture: Path) -> nn.Module:
+def _rebuilt(run: Path, model_spec: ModelSpec, values: Mapping[str, Flat]) -> nn.Module:
     if model_spec.graph is None:
         raise SetupError(
             f"the model in {run} is a `site_model`, which only its own code can build. "
@@ -92,7 +91,7 @@ def _rebuilt(run: Path, model_spec: ModelSpec, architecture: Path) -> nn.Module:
         )
     model = graph.rebuild(model_spec.graph, graph.Limits(2**63, 2**63, 128))
     constants = {spec.name: model.get_buffer(spec.name) for spec in model_spec.constants}
-    state.assign(constants, model_spec.constants, read_arrays(architecture, _CONSTANTS))
+    state.assign(constants, model_spec.constants, values)
     return model
 
 
@@ -113,7 +112,7 @@ def read_preprocessing(weights_file: Path) -> Preprocessing | None:
     if (path := _architecture_of(weights_file)) is None:
         return None
     try:
-        saved = read_header(path, _FORMAT)["recipe"]
+        saved = read_checked(path, _FORMAT)[0]["recipe"]
     except SetupError:
         raise
     except (OSError, *SIGNS_OF_DAMAGE) as error:

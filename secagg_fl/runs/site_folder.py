@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,15 +14,26 @@ from safetensors import SafetensorError
 
 from secagg_fl.files import replacing
 from secagg_fl.model.global_model import ModelSpec
-from secagg_fl.model.state import Flat
+from secagg_fl.model.state import Flat, flatten
 from secagg_fl.protocol.refusal import Code, Refusal
 from secagg_fl.runs import weights
+from secagg_fl.runs.checksums import verified, with_checksum
 from secagg_fl.runs.curves import write_points
-from secagg_fl.runs.portable import ARCHITECTURE_FILE, MODEL_FILE, write_architecture
+from secagg_fl.runs.portable import write_architecture
+from secagg_fl.runs.site_runs import (
+    ARCHITECTURE_FILE,
+    CURVES_FOLDER,
+    DATA_FILE,
+    JOB_FILE,
+    MODEL_FILE,
+    TRAINED_FILE,
+    lock_of,
+    rounds_held,
+    state_file,
+)
 from secagg_fl.transport.messages import Point
 
 _FORMAT = 1
-_TRAINED_FILE, _DATA_FILE = "trained.safetensors", "data.json"
 
 
 @dataclass(frozen=True)
@@ -59,50 +70,68 @@ class RunStore:
     def __init__(self, path: Path, log: logging.Logger) -> None:
         self.path, self._log = path, log
 
+    def write_job(self, dataset: str, coordinator: str, round_number: int, *, is_finished: bool) -> None:
+        """What `prune` lists, and goes by."""
+        job = {"dataset": dataset, "coordinator": coordinator, "round": round_number, "finished": is_finished}
+        self._write_json(JOB_FILE, job)
+
     def read_state(self, round_number: int) -> LocalState:
-        path = self._state_file(round_number)
-        with _refusing(Code.NO_STATE, f"Cannot read {path}"):
-            header = weights.read_header(path, _FORMAT)
+        path = state_file(self.path, round_number)
+        try:
+            header, tensors = weights.read_checked(path, _FORMAT)
             digests = header["task"], header.get("lineage", header["task"])  # release 0.2 kept none
-            return LocalState(weights.read_tensors(path), *map(bytes.fromhex, digests))
+            return LocalState(tensors, *map(bytes.fromhex, digests))
+        except OSError as error:
+            if (held := rounds_held(self.path)) and round_number not in held:
+                about = f"round {' and '.join(map(str, held[-4:]))}, and not from round {round_number}"
+                raise Refusal(Code.OTHER_ROUNDS, about, detail=f"See {path.parent}.") from None
+            raise Refusal(Code.NO_STATE, detail=f"Cannot read {path}: {error}.") from None
+        except weights.SIGNS_OF_DAMAGE as error:
+            raise Refusal(Code.DAMAGED_STATE, detail=f"{path} is damaged: {error}.") from None
 
     def write_state(self, round_number: int, state: LocalState, started_from: int) -> None:
-        """The state that it started from stays too, since this round may never count."""
-        path, arrays = (
-            self._state_file(round_number),
-            {n: weights.as_array(t) for n, t in state.tensors.items()},
-        )
-        with _refusing(Code.CANNOT_STORE, f"Cannot write {path}"):
+        """The state that it started from stays too, since this round may never count.
+
+        So does that of later rounds: the coordinator may have restored an old checkpoint by mistake.
+        """
+        path = state_file(self.path, round_number)
+        arrays = {name: weights.as_array(tensor) for name, tensor in state.tensors.items()}
+        with _refusing(Code.CANNOT_STORE, f"Cannot write {path}"), lock_of(self.path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path, durable=True) as partial:
                 digests = {"task": state.task_digest.hex(), "lineage": state.lineage.hex()}
-                weights.write_arrays(partial, arrays, {"format": _FORMAT, **digests})
-            for old in set(path.parent.iterdir()) - {path, self._state_file(started_from)}:
-                old.unlink()
+                weights.write_checked(partial, arrays, {"format": _FORMAT, **digests})
+            for old in rounds_held(self.path):
+                if started_from != old < round_number:
+                    with suppress(PermissionError):  # on Windows a backup may hold it, until the next round
+                        state_file(self.path, old).unlink()
 
     def read_first_data(self) -> DataRecord | None:
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            saved = json.loads((self.path / _DATA_FILE).read_bytes())
+        try:
+            saved = verified(json.loads((path := self.path / DATA_FILE).read_bytes()))
             return DataRecord(list(saved["checksums"]), list(saved["classes"]), saved["preprocessing"])
-        return None
+        except OSError:
+            return None
+        except (ValueError, LookupError, TypeError):
+            self._log.warning("%s is damaged, so a change in the data up to now goes unnoticed", path)
+            return None
 
     def write_first_data(self, record: DataRecord) -> None:
-        with self._optionally(_DATA_FILE) as path, replacing(path) as partial:
-            partial.write_text(json.dumps({"format": _FORMAT, **record._asdict()}), encoding="ascii")
+        self._write_json(DATA_FILE, record._asdict())
 
     def write_trained(self, arrays: Mapping[str, Flat], round_number: int, shown: list[str] | None) -> None:
         """`shown` names the tensors that this site shares as it trains, if it shares its model."""
-        with self._optionally(_TRAINED_FILE) as path, replacing(path) as partial:
-            weights.write_arrays(partial, arrays, {"format": _FORMAT, "round": round_number, "shown": shown})
+        with self._optionally(TRAINED_FILE) as path, lock_of(self.path), self._replacing(path) as partial:
+            weights.write_checked(partial, arrays, {"format": _FORMAT, "round": round_number, "shown": shown})
 
     def read_disclosed(self) -> list[Flat]:
         """Never a model from before the site shared: in those sums the others counted on it to hide them."""
-        path = self.path / _TRAINED_FILE
+        path = self.path / TRAINED_FILE
         with _refusing(Code.NO_LOCAL_MODEL, f"Cannot show {path}"):
-            names, arrays = weights.read_header(path, _FORMAT)["shown"], weights.read_arrays(path)
-            if names is None:
+            header, tensors = weights.read_checked(path, _FORMAT)
+            if header["shown"] is None:
                 raise ValueError("it was trained while this site withheld its model")
-            return [arrays[name] for name in names]
+            return [flatten(tensors[name]) for name in header["shown"]]
 
     def write_global(
         self,
@@ -111,26 +140,28 @@ class RunStore:
         preprocessing: dict[str, Any] | None,
         loss: str,
     ) -> None:
-        with _refusing(Code.CANNOT_STORE, f"Cannot write to {self.path}"):
-            self.path.mkdir(parents=True, exist_ok=True)
-            with replacing(self.path / ARCHITECTURE_FILE) as partial:
+        with _refusing(Code.CANNOT_STORE, f"Cannot write to {self.path}"), lock_of(self.path):
+            with self._replacing(self.path / ARCHITECTURE_FILE) as partial:
                 write_architecture(partial, model_spec, tensors, preprocessing, loss)
             with replacing(self.path / MODEL_FILE, durable=True) as partial:
-                weights.write_arrays(partial, weights.shaped(model_spec.state, tensors))
+                weights.write_checked(partial, weights.shaped(model_spec.state, tensors))
 
     def write_curves(self, points: Iterable[Point]) -> None:
-        with self._optionally("tensorboard") as path:
+        with self._optionally(CURVES_FOLDER) as path, lock_of(self.path):
             write_points(path, points)
 
-    def _state_file(self, round_number: int) -> Path:
-        return self.path / "state" / f"round-{round_number}.safetensors"
+    def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        with self._optionally(name) as path, lock_of(self.path), self._replacing(path) as partial:
+            partial.write_text(json.dumps(with_checksum({"format": _FORMAT, **content})), encoding="ascii")
+
+    def _replacing(self, path: Path) -> AbstractContextManager[Path]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        return replacing(path)
 
     @contextmanager
     def _optionally(self, name: str) -> Iterator[Path]:
         """A full disk costs the site its own copy, and not the round."""
         try:
-            with suppress(OSError):  # the write that follows says why
-                self.path.mkdir(parents=True, exist_ok=True)
             yield self.path / name
         except (OSError, SafetensorError) as error:
             self._log.warning("cannot write %s: %s", self.path / name, error)

@@ -12,8 +12,10 @@ import torch
 
 from secagg_fl.errors import SetupError
 from secagg_fl.model.state import BFLOAT16_BITS, Flat, TensorSpec, flatten
+from secagg_fl.runs.checksums import verified, with_checksum
+from secagg_fl.runs.site_runs import HEADER
 
-_HEADER = "secagg_fl"  # the key in the metadata whose value is JSON, with the version under "format"
+_FORMAT = 1
 SIGNS_OF_DAMAGE = (safetensors.SafetensorError, LookupError, TypeError, ValueError)
 
 
@@ -22,7 +24,7 @@ def shaped(specs: Iterable[TensorSpec], values: Mapping[str, Flat]) -> dict[str,
 
 
 def read_arrays(path: Path, prefix: str = "") -> dict[str, Flat]:
-    return {name: flatten(tensor) for name, tensor in read_tensors(path, prefix).items()}
+    return flattened(read_tensors(path, prefix))
 
 
 def read_tensors(path: Path, prefix: str = "") -> dict[str, torch.Tensor]:
@@ -34,7 +36,7 @@ def read_tensors(path: Path, prefix: str = "") -> dict[str, torch.Tensor]:
 
 def read_header(path: Path, newest_format: int) -> dict[str, Any]:
     with safetensors.safe_open(path, "pt") as file:
-        return parse_header(file.metadata()[_HEADER], path, newest_format)
+        return parse_header(file.metadata()[HEADER], path, newest_format)
 
 
 def parse_header(text: str, path: Path, newest_format: int) -> dict[str, Any]:
@@ -51,8 +53,25 @@ def as_array(tensor: torch.Tensor) -> Flat:
     return flatten(tensor).reshape(tensor.shape)
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Flat], header: Mapping[str, Any] | None = None) -> None:
-    metadata = None if header is None else {_HEADER: json.dumps(header)}
+def read_checked(path: Path, newest_format: int = _FORMAT) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """A file's header and tensors, held against its checksum. A model from elsewhere has no header."""
+    with safetensors.safe_open(path, "pt") as file:
+        text = (file.metadata() or {}).get(HEADER)
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
+    header = {} if text is None else parse_header(text, path, newest_format)
+    return verified(header, {name: as_array(tensor) for name, tensor in tensors.items()}), tensors
+
+
+def flattened(tensors: Mapping[str, torch.Tensor]) -> dict[str, Flat]:
+    return {name: flatten(tensor) for name, tensor in tensors.items()}
+
+
+def write_checked(path: Path, arrays: Mapping[str, Flat], header: Mapping[str, Any] | None = None) -> None:
+    write_arrays(path, arrays, with_checksum({"format": _FORMAT, **(header or {})}, arrays))
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Flat], header: Mapping[str, Any]) -> None:
+    metadata = {HEADER: json.dumps(header)}
     if any(array.dtype == BFLOAT16_BITS for array in arrays.values()):
         # A site holds equal tensors in one place, and safetensors refuses those that share memory.
         places = Counter(array.ctypes.data for array in arrays.values())

@@ -33,5 +33,6 @@ async def cross_validate(
     if settings.out:
         file = Path(settings.out, "folds.json")
         with explaining_os_errors(f"cannot write {file}"), replacing(file) as partial:
+            file.parent.mkdir(parents=True, exist_ok=True)
             partial.write_text(json.dumps({"format": 1, **found}, indent=1), encoding="utf-8")
     return found

@@ -42,7 +42,7 @@ from secagg_fl.model import state
 from secagg_fl.model.config import ModelConfig, privacy_of, settings_of
 from secagg_fl.privacy.budget import OverBudget
 from secagg_fl.protocol.parameters import MIN_SITES
-from secagg_fl.protocol.refusal import MISFITS, Code
+from secagg_fl.protocol.refusal import LOST_STATE, MISFITS, Code
 from secagg_fl.runs.state import Record
 from secagg_fl.strategies.base import StrategyFailed
 from secagg_fl.strategies.factory import build_strategy
@@ -124,6 +124,11 @@ async def _fit(
         progress = stack.enter_context(
             ProgressDisplay(settings.rounds, history, show_progress, settings.monitor)
         )
+        if folder and folder.later_model:
+            progress.warn(
+                f"the checkpoint is of round {len(history)}, and the run had gone further. Its newest model "
+                f"is now {folder.later_model}"
+            )
         why, patience = settings.why_stop(history), settings.join_timeout
         if is_over := bool(why or len(history) >= settings.rounds):
             assert folder and run
@@ -359,8 +364,11 @@ class Job:
             )
         if self._run.update and Code.BAD_LAYOUT in codes:
             reasons += f"\n`finish` of the update {self._run.update!r} must return all that `groups` lists."
-        if done and self._settings.out:
-            reasons += f"\nRound {done} is saved. Run the same job again to go on."
+        if done and (out := self._settings.out):
+            way_on = "Run the same job again to go on."
+            if any(code in LOST_STATE for code in codes):
+                way_on = f"To train on from its weights, set `start_from` to {out}, and choose another `out`."
+            reasons += f"\nRound {done} is saved. {way_on}"
         return JobError(f"{self._with_true_key(what)}{reasons}")
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from secagg_fl.model.privacy import Privacy
 from secagg_fl.privacy.budget import statistics_steps
 from secagg_fl.protocol import encoding
 from secagg_fl.queries.bounded import BoundedQuery, Estimates
+from secagg_fl.runs.checksums import verified, with_checksum
 from secagg_fl.tasks.noisy import STATISTICS
 from secagg_fl.tasks.request import Request, TaskKind
 from secagg_fl.text import by_reason, listed
@@ -61,11 +61,19 @@ class StatisticsPurchase:
             self._asked["selection"] = federation.selection.model_copy(update={"purpose": ""}).to_plain()
 
     def saved(self) -> Bought | None:
-        with suppress(OSError, ValueError, LookupError, TypeError, StopIteration):
-            content = json.loads(self._file.read_bytes()) if self._file else {}
-            if content["format"] == _FORMAT and content["asked"] == self._asked:
-                return Bought(self.query.read(content["total"], content["deviation"]), content["sites"])
-        return None
+        """A damaged file is an error, since buying again would spend the sites' budgets unasked."""
+        if self._file is None or not self._file.exists():
+            return None
+        try:
+            content = verified(json.loads(self._file.read_bytes()))
+            if content["format"] != _FORMAT or content["asked"] != self._asked:
+                return None
+            return Bought(self.query.read(content["total"], content["deviation"]), content["sites"])
+        except (OSError, ValueError, LookupError, TypeError, StopIteration) as error:
+            raise SetupError(
+                f"{self._file} is damaged, or cannot be read ({error}). Restore it, or delete it to pay for "
+                "the statistics again."
+            ) from None
 
     async def willing(self) -> tuple[Request, list[RemoteSite]]:
         """Raises JobError if too few could pay."""
@@ -129,7 +137,7 @@ class StatisticsPurchase:
             with explaining_os_errors(f"cannot write {self._file}", "Choose another `out`."):
                 self._file.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(self._file, durable=True) as partial:
-                    content = {"format": _FORMAT, "asked": self._asked, **found}
+                    content = with_checksum({"format": _FORMAT, "asked": self._asked, **found})
                     partial.write_text(json.dumps(content) + "\n", encoding="utf-8")
 
     def _failure(self, error: SumFailed, charged: str) -> JobError:

@@ -42,7 +42,7 @@ class Run:
     model: GlobalModel
     state: RunState
 
-    @property
+    @cached_property
     def preprocessing(self) -> Preprocessing | None:
         saved = self.state.preprocessing
         return None if saved is None else Preprocessing.from_plain(saved)

@@ -2,32 +2,35 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Literal, Self
 
 from torch import nn
 
 from secagg_fl.coordinator.federation.sites import RemoteSite
+from secagg_fl.coordinator.fit import noisy_statistics
 from secagg_fl.coordinator.fit.run import Run
 from secagg_fl.coordinator.progress import ProgressDisplay
 from secagg_fl.errors import Error
-from secagg_fl.files import replacing
+from secagg_fl.files import rename, replacing
 from secagg_fl.model.builtin import Rescale
 from secagg_fl.model.state import Flat
 from secagg_fl.runs.curves import write_points
-from secagg_fl.runs.folder import RunFolder
+from secagg_fl.runs.folder import FilesGone, RunFolder, kept_round
 from secagg_fl.runs.job import SHAPES
-from secagg_fl.runs.portable import ARCHITECTURE_FILE, write_architecture
+from secagg_fl.runs.portable import write_architecture
 from secagg_fl.runs.report import ReportData, render
+from secagg_fl.runs.site_runs import ARCHITECTURE_FILE
 from secagg_fl.runs.state import Record
-from secagg_fl.runs.weights import read_arrays
+from secagg_fl.runs.weights import SIGNS_OF_DAMAGE, flattened, read_checked, shaped
 from secagg_fl.text import os_reason
 from secagg_fl.transport.messages import Point
 
 BEST_FILE = "best.safetensors"
 REPORT_FILE = "report.html"
 UNDELIVERED = ".undelivered"
+_ATTEMPTS = 4  # at writing to a folder that is being deleted
 _REPORT_SECONDS = 2.0  # at least this long between two writes of the report
 Status = Literal["running", "done", "stopped", "failed"]
 
@@ -41,26 +44,30 @@ class RunWriter:
         self.folds: Record | None = None  # the scores of its cross-validation
         self._run, self._folder, self._progress = run, folder, progress
         self._history, self._settings = run.state.history, run.settings
-        self._best: dict[str, Flat] | None = None  # held here only where there is no folder
+        # These two are held so that they can be written again, should the folder be deleted.
+        self._best: dict[str, Flat] | None = None
+        self._statistics = b""
+        self._is_delivered = False
         self._pending_report: asyncio.TimerHandle | None = None
         self._report_due = 0.0
 
     def __enter__(self) -> Self:
         """Also writes again whatever a kill may have cut off after the last checkpoint."""
         if folder := self._folder:
-            run = self._run
-            with folder.writing(ARCHITECTURE_FILE, len(self._history)) as partial:
-                model_spec, constants = run.model.spec, run.model.constants
-                preprocessing, shapes = run.state.preprocessing, run.state.job.get(SHAPES)
-                write_architecture(
-                    partial, model_spec, constants, preprocessing, run.config.loss_name, shapes
-                )
-            if self._history:
-                self._keep_models(folder)
-                self._plot(folder, self._history, anew=True)
+            with suppress(OSError):
+                self._statistics = (folder.path / noisy_statistics.FILE).read_bytes()
+            self._find_best()
+            with suppress(FilesGone):  # the next save mends that
+                self._write_derived(folder, anew=True)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        try:
+            self._mend()
+        except Error as failure:
+            if error is None:
+                raise
+            self._progress.warn(str(failure))
         if error is None and self.failure:
             self._report("failed", self.failure)
         elif error is None:
@@ -74,6 +81,14 @@ class RunWriter:
         if folder and not all((folder.path / name).exists() for name in (ARCHITECTURE_FILE, REPORT_FILE)):
             with self:
                 self.why = why
+        else:
+            self._find_best()
+
+    def _mend(self) -> None:
+        """The folder may have been deleted since the last round was saved."""
+        if (folder := self._folder) and self._history and not folder.is_whole():
+            self._persistently(folder, lambda: folder.mend(self._run.state, self._run.model))
+            self.note_delivery(self._is_delivered)
 
     async def save_round(self, sites: Sequence[RemoteSite], details: Record | None) -> None:
         self._note_policies(sites)
@@ -84,8 +99,7 @@ class RunWriter:
         if is_scored and settings.is_watching and settings.monitored(record) is None:
             self._progress.warn(f"`monitor` is {settings.monitor!r}, but the round has no such metric")
         if self._folder is None:
-            if self._is_best():
-                self._best = {name: values.copy() for name, values in self._run.model.values.items()}
+            self._note_best()
             return
         self._progress.phase("save")
         saving = asyncio.ensure_future(asyncio.to_thread(self._save, self._folder))
@@ -97,7 +111,8 @@ class RunWriter:
 
     def note_delivery(self, is_whole: bool) -> None:
         """Whether every site that trained holds the latest model. If not, a rerun offers it again."""
-        if self._folder:
+        self._is_delivered = is_whole
+        if self._folder and self._folder.holds_lock():
             with self._optionally(UNDELIVERED):
                 marker = self._folder.path / UNDELIVERED
                 if is_whole:
@@ -106,8 +121,6 @@ class RunWriter:
                     marker.touch()
 
     def best(self) -> dict[str, Flat] | None:
-        if self._folder and self._settings.keep_best and (self._folder.path / BEST_FILE).exists():
-            return read_arrays(self._folder.path / BEST_FILE)
         return self._best
 
     def plot_site(self, site: str, points: Sequence[Point]) -> None:
@@ -119,7 +132,7 @@ class RunWriter:
         """While rounds are quick, it is written after a pause, with the latest of them."""
         if self._pending_report:
             self._pending_report.cancel()
-        if self._folder is None or not self._history:
+        if self._folder is None or not self._history or not self._folder.holds_lock():
             return
         path, data = self._folder.path / REPORT_FILE, self._report_data(status, why)
 
@@ -136,17 +149,77 @@ class RunWriter:
             write()
 
     def _save(self, folder: RunFolder) -> None:
-        self.note_delivery(False)
-        folder.save(self._run.state, self._run.model)
-        self._keep_models(folder)
-        self._plot(folder, self._history[-1:], anew=len(self._history) == 1)
+        def save() -> bool:
+            folder.claim(self._run.state)
+            self.note_delivery(False)
+            folder.save(self._run.state, self._run.model)
+            return True
 
-    def _keep_models(self, folder: RunFolder) -> None:
-        number, every = len(self._history), self._settings.keep_every
-        if self._is_best():
-            folder.write_weights(BEST_FILE, self._run.model, number)
+        self._note_best()
+        self._persistently(folder, save)
+
+    def _persistently(self, folder: RunFolder, save: Callable[[], bool]) -> None:
+        """Saves, and then writes what derives from that. Deleting a folder takes a moment."""
+        for attempt in range(1, _ATTEMPTS + 1):
+            is_gone = attempt > 1 or not (folder.path / ARCHITECTURE_FILE).exists()
+            try:
+                if not save():
+                    self._progress.warn(
+                        f"files in {folder.path} were deleted, and cannot be written again in mid-round"
+                    )
+                    return
+                self._write_derived(folder, anew=is_gone or not (folder.path / ARCHITECTURE_FILE).exists())
+            except FilesGone:
+                if attempt == _ATTEMPTS:
+                    raise
+                time.sleep(0.1 * attempt)
+            else:
+                if is_gone:
+                    self._progress.warn(f"files in {folder.path} were deleted, and have been written again")
+                return
+
+    def _write_derived(self, folder: RunFolder, *, anew: bool) -> None:
+        run, number, every = self._run, len(self._history), self._settings.keep_every
+        if anew:
+            with folder.writing(ARCHITECTURE_FILE, number) as partial:
+                model_spec, constants = run.model.spec, run.model.constants
+                preprocessing, shapes = run.state.preprocessing, run.state.job.get(SHAPES)
+                write_architecture(
+                    partial, model_spec, constants, preprocessing, run.config.loss_name, shapes
+                )
+        if self._statistics and not (folder.path / noisy_statistics.FILE).exists():
+            with folder.writing(noisy_statistics.FILE, number) as partial:
+                partial.write_bytes(self._statistics)
+        if not number:
+            return
+        if self._best and (self._is_best() or not (folder.path / BEST_FILE).exists()):
+            best_round = self._settings.best_round(self._history) or 0
+            folder.write_weights(BEST_FILE, shaped(run.model.spec.state, self._best), best_round)
         if every and number % every == 0:
-            folder.write_weights(f"checkpoints/round-{number:04}.safetensors", self._run.model, number)
+            folder.write_weights(kept_round(number), shaped(run.model.spec.state, run.model.values), number)
+        self._plot(folder, self._history if anew else self._history[-1:], anew=anew or number == 1)
+
+    def _note_best(self) -> None:
+        if self._is_best():
+            self._best = {name: values.copy() for name, values in self._run.model.values.items()}
+
+    def _find_best(self) -> None:
+        """On a resume. A file that is damaged, or of a round after a restored checkpoint, is set aside."""
+        self._note_best()
+        number = self._settings.best_round(self._history) if self._settings.keep_best else None
+        if self._folder is None or self._best or number is None:
+            return
+        path = self._folder.path / BEST_FILE
+        with suppress(OSError, *SIGNS_OF_DAMAGE):
+            header, tensors = read_checked(path)
+            if header.get("round", number) == number:  # release 0.2 noted none
+                self._best = flattened(tensors)
+                return
+        self._progress.warn(
+            f"{path} is missing, damaged or of another round, so the best model, of round {number}, is lost"
+        )
+        with suppress(OSError):
+            rename(path, path.with_stem("best-set-aside"))
 
     def _is_best(self) -> bool:
         return self._settings.keep_best and self._settings.best_round(self._history) == len(self._history)

@@ -14,8 +14,9 @@ from secagg_fl.data.preprocessing import Note, Preprocessing
 from secagg_fl.errors import SetupError
 from secagg_fl.model.global_model import GlobalModel
 from secagg_fl.model.state import flatten
-from secagg_fl.runs.portable import MODEL_FILE, read_preprocessing
-from secagg_fl.runs.weights import SIGNS_OF_DAMAGE
+from secagg_fl.runs.portable import read_preprocessing
+from secagg_fl.runs.site_runs import MODEL_FILE
+from secagg_fl.runs.weights import SIGNS_OF_DAMAGE, read_checked
 from secagg_fl.text import listed
 
 
@@ -28,6 +29,7 @@ class WarmStart:
     def load_into(self, model: GlobalModel) -> None:
         module = model.module()
         try:
+            read_checked(self._file)
             safetensors.torch.load_model(module, self._file)
         except (OSError, RuntimeError, *SIGNS_OF_DAMAGE) as error:
             raise SetupError(
