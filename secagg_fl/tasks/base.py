@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from secagg_fl.privacy.charge import BudgetCharge
 from secagg_fl.privacy.dp_sgd import PrivateGradients
 from secagg_fl.privacy.release import Release
 from secagg_fl.protocol.contribution import Contribution
+from secagg_fl.protocol.parameters import pack
 from secagg_fl.runs.site_folder import RunStore
 from secagg_fl.strategies.base import LocalUpdate
 from secagg_fl.studies.base import StudyView
@@ -30,6 +31,7 @@ from secagg_fl.transport.blobs import Blob
 from secagg_fl.transport.messages import Point
 
 LOCAL = "local/"  # in a site's local state: the tensors of `keep_local`
+_parsed = lru_cache(maxsize=4)(Preprocessing.received)  # every task repeats it, and a wide table's is slow
 
 
 class ReceivedModel(NamedTuple):
@@ -70,7 +72,7 @@ class TaskContext:
     @cached_property
     def preprocessing(self) -> Preprocessing | None:
         given = self.request.preprocessing
-        preprocessing = None if given is None else Preprocessing.received(given)
+        preprocessing = None if given is None else _parsed(pack(given))
         if preprocessing and self.charge.budget:  # no row may be refused or left out
             preprocessing = preprocessing.model_copy(update={"private": True})
         return preprocessing
