@@ -35,7 +35,7 @@ def test_ledger(benchmark, result, tmp_path, case):
 
     cpu = time.process_time()
     repeat(benchmark, pay, timed)
-    result.add(cpu_seconds=(time.process_time() - cpu) / timed)
+    result.add(cpu=(time.process_time() - cpu) / timed)
     exact = epsilon([ROUND] * (held + timed), BUDGET.delta)
     assert ledgers.Ledger(tmp_path).spent("d", BUDGET) == exact <= spent[-1] < 1.04 * exact
     result.add(seconds=statistics.fmean(seconds), fastest=min(seconds), slowest=max(seconds))
