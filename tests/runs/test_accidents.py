@@ -49,9 +49,9 @@ def assert_equal(model, other):
     torch.testing.assert_close(model.state_dict(), other.state_dict(), atol=0, rtol=0)
 
 
-def each_flip(file, step=1):
+def each_flip(file):
     whole = file.read_bytes()
-    for at in range(0, len(whole), step):
+    for at in range(0, len(whole)):
         file.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
         yield at
     file.write_bytes(whole)
@@ -70,7 +70,9 @@ def worse_after_round_1(number):
     return {"optimizer_args": {"lr": 0.2, "maximize": number > 1}}
 
 
-@pytest.mark.parametrize("fields", [{"scaffold": True}, {"keep_local": "bias"}])
+@pytest.mark.parametrize(
+    "fields", [{"scaffold": True}, pytest.param({"keep_local": "bias"}, marks=pytest.mark.slow)]
+)
 async def test_an_old_checkpoint_names_the_rounds_held_and_each_way_on_works(sites, out, tmp_path, fields):
     await sites.fit(job(**fields), rounds=1, out=out)
     old = (out / "checkpoint.safetensors").read_bytes()
@@ -281,6 +283,7 @@ def test_the_unit_restarts_after_any_status_and_may_write_both_marks():
     assert writable == {f"{service['WorkingDirectory']}/trust/.marks", outside}
 
 
+@pytest.mark.slow
 async def test_a_study_whose_out_is_deleted_meanwhile_still_writes_it(federation, out, monkeypatch):
     await federation.start(sources(FOUR, federation.root), **ANY)
     ask = FixedSites.ask
