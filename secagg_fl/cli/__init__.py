@@ -267,6 +267,21 @@ def _approve(folder: Path, model_id: str | None) -> None:
     approve_or_list_models(folder.parent if folder.is_file() else folder, model_id)
 
 
+@main.command("prune")
+@click.argument("folder", type=_PATH)
+@click.argument("runs", nargs=-1, metavar="[RUN]...")
+@click.option("--older-than", type=click.FloatRange(0), metavar="DAYS", help="Remove runs idle for so long.")
+@click.option("--with-state", is_flag=True, help="Also a finished run's state. It then takes no more rounds.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
+def _prune(
+    folder: Path, runs: tuple[str, ...], older_than: float | None, with_state: bool, dry_run: bool
+) -> None:
+    """List a site's runs, or remove old or named ones."""
+    from secagg_fl.cli.prune import prune_runs
+
+    prune_runs(folder.parent if folder.is_file() else folder, runs, older_than, with_state, dry_run)
+
+
 @main.command("team")
 @click.argument("folder", type=_PATH, default=".")
 @click.argument("dataset", required=False)

@@ -62,10 +62,11 @@ def _merged(history: Iterable[Steps]) -> tuple[Steps, ...]:
     return (*kinds, Steps(1.0, whole**-0.5, 1)) if whole else tuple(kinds)
 
 
-def _join_closest(kinds: list[Steps]) -> list[Steps]:
-    def rough_cost(steps: Steps) -> float:
-        return steps.count * (steps.sample_rate / steps.noise_multiplier) ** 2
+def rough_cost(steps: Steps) -> float:
+    return steps.count * (steps.sample_rate / steps.noise_multiplier) ** 2
 
+
+def _join_closest(kinds: list[Steps]) -> list[Steps]:
     pairs = list(pairwise(kinds))
     joined = [Steps(b.sample_rate, min(a[1], b[1]), a.count + b.count) for a, b in pairs]
     waste = [rough_cost(j) - rough_cost(a) - rough_cost(b) for j, (a, b) in zip(joined, pairs, strict=True)]

@@ -16,7 +16,7 @@ from secagg_fl.privacy.budget import (
     plan_round,
     statistics_steps,
 )
-from secagg_fl.privacy.ledger import STATISTICS_ROUND, Ledger, LedgerDamaged
+from secagg_fl.privacy.ledger import STATISTICS_ROUND, Ledger, LedgerDamaged, and_further
 from secagg_fl.privacy.randomness import SecretRandom
 from secagg_fl.protocol.contribution import Noise
 from secagg_fl.protocol.refusal import Code, Refusal, require
@@ -64,7 +64,7 @@ class BudgetCharge:
                 spent = self.ledger.charge(self.dataset, self.budget, self.run, self.round, steps, own)
                 what = f"round {self.round}: {steps.count} private steps" if self.round else "statistics"
                 log.info(
-                    "%s at noise %.3g; epsilon %.3f of %g is spent",
+                    "%s at noise %.3g; at most epsilon %.3f of %g is spent",
                     *(what, steps.noise_multiplier, spent, self.budget.epsilon),
                 )
         return steps
@@ -90,11 +90,12 @@ class BudgetCharge:
         if self.round == STATISTICS_ROUND:
             return self._in_the_sum()
         delta, left = (budget.delta, self.rounds - self.round + 1) if budget else (privacy.delta, self.rounds)
-        spent = self.ledger.history(self.dataset, self.run) if budget else []
+        spent = self.ledger.of_run(self.dataset, self.run) if budget else []
         if not privacy.is_in_the_sum:
             return plan_round(self.units, self.config, rounds_left=left, spent_in_run=spent, delta=delta)
         steps = self._in_the_sum()
-        if budget and privacy.epsilon and epsilon([*spent, steps], delta) > privacy.epsilon:
+        bounds = (epsilon([*spent, more], delta) for more in and_further(spent, steps))
+        if budget and privacy.epsilon and all(bound > privacy.epsilon for bound in bounds):
             raise OverBudget(f"The job allows itself epsilon {privacy.epsilon:g}, and this round goes over.")
         return steps
 

@@ -41,8 +41,16 @@ class Code(Enum):
     NO_AUDIT_LOG = "it cannot write its audit log; its log says why"
     NOT_SHARED = 'the job needs its {about}, which it does not share; that takes [policy] share = ["{about}"]'
     NO_STATE = (
-        "it has lost what it kept from its last round; restore its runs/ folder, "
+        "it has lost what it kept from its last round, or the checkpoint is an older one; restore both from "
+        "the same time, or begin a new run with `start_from`"
+    )
+    OTHER_ROUNDS = (
+        "it holds its state from {about}; restore the checkpoint and its runs/ folder from the same time, "
         "or begin a new run with `start_from`"
+    )
+    DAMAGED_STATE = (
+        "what it kept from its last round is damaged; restore the file that its log names, or begin a new "
+        "run with `start_from`"
     )
     STATE_DIFFERS = "it missed a round whose state the others kept, yet its min_workers needs every site"
     CANNOT_STORE = "it cannot write to its runs/ folder; its log says why"
@@ -113,6 +121,7 @@ class Code(Enum):
 
 
 MISFITS = (Code.MISFIT, Code.BAD_LABELS)
+LOST_STATE = (Code.NO_STATE, Code.OTHER_ROUNDS, Code.DAMAGED_STATE)
 
 
 class Refusal(Exception):

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from secagg_fl.files import explaining_os_errors, replacing
+from secagg_fl.files import explaining_os_errors, remove_partials, replacing
 from secagg_fl.runs.csv_rows import write_rows
 from secagg_fl.runs.report import template
 from secagg_fl.studies.cox import Cox
@@ -30,6 +30,8 @@ def prepare_folder(out: Path) -> None:
 def write_study(out: Path, report: StudyReport) -> None:
     files = dict(_files(report))
     with explaining_os_errors(f"cannot write to {out}", "Choose another `out`."):
+        out.mkdir(parents=True, exist_ok=True)  # it may have been deleted meanwhile
+        remove_partials(out)
         # What an earlier run left of an analysis must not pass for its result, now that it has failed.
         for stale in {name + suffix for name in report.findings for suffix in _SUFFIXES} - files.keys():
             (out / stale).unlink(missing_ok=True)

@@ -100,7 +100,9 @@ class RunTask(Message):
     metrics: bool = False  # asks a site that shares them for its own curves and figures
     protocol: int | None = None  # of the sums that follow, unless it is 1
     ring: RingSum | None = None  # as `params`, in version 2
-    optional = ("metrics", "protocol", "ring")
+    keep: tuple[int, int] | None = None  # where a part of `body` starts and ends that later tasks repeat
+    kept_at: int | None = None  # where `body` lacks that part
+    optional = ("metrics", "protocol", "ring", "keep", "kept_at")
 
     def digest(self) -> bytes:
         return sha256(pack((self.kind, self.body, self.blobs)))

@@ -102,6 +102,8 @@ class Executor:
                 if handler.scores and getattr(context.tensors, request.split) is None:
                     raise Refusal(Code.NO_TEST_SPLIT, detail="None of its test rows has a class of the job.")
                 self._find_own_code(context, handler)
+                if handler.trains and not handler.is_read_only:  # first, so that `prune` leaves its state
+                    self._note_job(context, is_finished=False)
                 lineage = self._load_local_state(context, rules)
                 seed_everything(context.task.seed, context.task.device)
             answer = handler.run(context)
@@ -111,6 +113,8 @@ class Executor:
         except SchemaMismatch as error:
             raise Refusal(_MISMATCHES[error.reason], detail=error.detail) from None
         check_answer(answer, context.allowed)
+        if isinstance(handler, Deliver):
+            self._note_job(context, is_finished=True)
         if answer.local_state is not None and _keeps_state(context):
             state = LocalState(answer.local_state, message.digest(), sha256(lineage + message.digest()))
             self._store(request).write_state(request.round, state, started_from=self._turns(request)[1])
@@ -204,6 +208,11 @@ class Executor:
         context.local_state = state.tensors
         context.local_round = request.round if needs_everyone else counted + 1
         return state.lineage
+
+    def _note_job(self, context: TaskContext, *, is_finished: bool) -> None:
+        if folder := context.folder:
+            request = context.request
+            folder.write_job(request.dataset, self._site.coordinator, request.round, is_finished=is_finished)
 
     def _turns(self, request: Request) -> tuple[int, int]:
         return request.turns.get(self._site.name, (0, 0))

@@ -17,6 +17,7 @@ from secagg_fl.tasks.base import Answer
 from secagg_fl.transport import messages as m
 from secagg_fl.transport.blobs import BlobStore, Raw, listing, send_blobs
 from secagg_fl.transport.link import CloseReason, Link, LinkLost
+from secagg_fl.transport.repeats import RepeatedPart
 from secagg_fl.version import __version__
 from secagg_fl.worker.executor import Executor
 from secagg_fl.worker.secure_sum import SUM_CLIENTS
@@ -49,6 +50,7 @@ class Session:
         self._executor = Executor(site, run, self._record)
         self._running: asyncio.Task[None] | None = None  # the latest task
         self._running_on = m.TRAINING
+        self._repeated = RepeatedPart()
         self._saving: asyncio.Future[None] | None = None
 
     async def serve(self) -> None:
@@ -73,6 +75,7 @@ class Session:
             await self._running
         try:
             if isinstance(request, m.RunTask):
+                request = self._repeated.put_back(request)
                 for sums in self._sums.values():
                     sums.task_arrived(request)
                 blobs = await self._receive_blobs(request)

@@ -11,6 +11,7 @@ from secagg_fl.model import torch_thread
 from secagg_fl.privacy.ledger import Ledger
 from secagg_fl.protocol.refusal import Refusal
 from secagg_fl.runs.site_folder import SiteStore
+from secagg_fl.runs.site_runs import clean_up
 from secagg_fl.settings import blaming, read_toml
 from secagg_fl.text import listed, os_reason
 from secagg_fl.transport.network import Network
@@ -124,6 +125,7 @@ class Worker:
         folder, settings, audit = self._folder, self._settings, Audit(self._folder)
         try:
             (folder / "work").mkdir(exist_ok=True)
+            clean_up(folder)
             audit.record("start", release=__version__, policy=settings.policy.model_dump())
         except (OSError, Refusal) as error:
             why = (

@@ -81,6 +81,13 @@ def test_stats_are_within_their_stated_errors_and_are_paid_for_once_by_stats_and
         (pooled.ward == "east").sum(), abs=6 * error
     )
     assert f"About {found['rows']} rows" in cli("stats", job(sites)).stdout and len(paid(sites)) == 1
+
+    file = sites.root / "hub/runs/job/statistics.json"
+    whole = file.read_bytes()
+    for at in (0, whole.index(b'"asked"') + 23, whole.index(b'"total"') + 11):
+        file.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        assert_refused(cli("run", job(sites)), "statistics.json is damaged")
+    file.write_text(json.dumps({key: value for key, value in json.loads(whole).items() if key != "crc32"}))
     assert cli("run", job(sites)).exit_code == 0 and len(paid(sites)) == 3
 
 

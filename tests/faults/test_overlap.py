@@ -384,14 +384,14 @@ async def test_sites_with_no_test_split_train_in_every_round(relayed, work, with
 
 
 async def test_the_rounds_seconds_leave_out_none_of_the_time_between_them(relayed, monkeypatch, tmp_path):
-    keep = RunWriter._keep_models
+    keep = RunWriter._write_derived
 
-    def slowly(writer, folder):
+    def slowly(writer, folder, anew):
         """After the part of saving that is timed, and while the next round trains."""
         time.sleep(0.1)
-        keep(writer, folder)
+        keep(writer, folder, anew=anew)
 
-    monkeypatch.setattr(RunWriter, "_keep_models", slowly)
+    monkeypatch.setattr(RunWriter, "_write_derived", slowly)
     await relayed.start({site: train_rows(site) for site in "abc"})
     history = (await relayed.fit(full_batch(network()), rounds=4, out=tmp_path / "run")).history
     assert all(record["seconds"] >= 0.1 for record in history[1:])

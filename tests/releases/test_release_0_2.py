@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file, save
 
 import secagg_fl as fl
 from tests.federation import make_members
@@ -37,7 +38,7 @@ def contents(out):
     history = [without_newer_scores(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     apart = dict.fromkeys(["seconds", "bytes", "rows"])
     return {
-        "model": (out / "model.safetensors").read_bytes(),
+        "model": save(load_file(out / "model.safetensors")),  # without its checksum
         "tensors": {name: (array.shape, array.dtype, array.tobytes()) for name, array in tensors.items()},
         "header": header
         | {"run": None, "digest": None, "job": header["job"] | {"traced_by": None, "shapes": None}},

@@ -29,8 +29,8 @@ from secagg_fl.coordinator.federation.sites import (
 from secagg_fl.coordinator.federation.sum_v1 import Version1
 from secagg_fl.coordinator.federation.sum_v2 import Version2
 from secagg_fl.data.selection import Selection
-from secagg_fl.protocol.parameters import Layout, Purpose
-from secagg_fl.protocol.refusal import MISFITS, Code
+from secagg_fl.protocol.parameters import Layout, Purpose, pack
+from secagg_fl.protocol.refusal import LOST_STATE, MISFITS, Code
 from secagg_fl.protocol.thresholds import METRICS, is_metric
 from secagg_fl.tasks.metrics import common_fields
 from secagg_fl.tasks.request import Request, TaskKind
@@ -43,7 +43,7 @@ _LASTING = (
     *(Code.NO_DATASET, Code.NO_MODEL, Code.NO_TRAINER, Code.NO_SCORER, Code.NO_UPDATE, Code.NO_EXTRA),
     *(Code.NO_EXAMPLES, Code.NO_TEST_SPLIT, Code.NEEDS_RECIPE, Code.COLUMNS, Code.CLASSES),
     *(Code.UNSUPPORTED, Code.MODEL_REFUSED, Code.MODEL_DIFFERS, Code.OVER_LIMIT, Code.NOT_SHARED),
-    *(Code.NO_STATE, Code.STATE_DIFFERS, Code.TEAM_DIFFERS),
+    *(*LOST_STATE, Code.STATE_DIFFERS, Code.TEAM_DIFFERS),
     *(Code.NEEDS_PRIVACY, Code.NOT_PRIVATE, Code.UPDATE_NOT_PRIVATE, Code.WITHHELD, Code.OVER_BUDGET),
     *(Code.OTHER_UNIT, Code.NO_SHARED_NOISE, Code.NOISE_AMONG, Code.NO_GROUP),
     *(Code.COLUMN_TYPE, Code.NO_STUDIES, Code.SMALL_SELECTION),
@@ -121,7 +121,11 @@ class Dispatcher:
         self, spec: TaskSpec, sites: Sequence[RemoteSite], needed: int, timeout: float | None = None
     ) -> "RemoteTask":
         body = spec.request.model_copy(update=self._in_every_task).encode()
-        message = m.RunTask(kind=spec.kind, body=body, blobs=listing(spec.blobs))
+        keep = None
+        if spec.request.preprocessing:
+            start = body.index(part := pack(spec.request.preprocessing))
+            keep = start, start + len(part)
+        message = m.RunTask(kind=spec.kind, body=body, blobs=listing(spec.blobs), keep=keep)
         protocol: SumProtocol = self._version_1
         if protocol_for(sites) == 2:
             stream = m.SCORING if spec.kind == TaskKind.SCORE else m.TRAINING

@@ -18,6 +18,7 @@ from secagg_fl.text import printable
 from secagg_fl.transport import messages as m
 from secagg_fl.transport.blobs import Blob, Raw, lacking, receive_blobs, send_blobs
 from secagg_fl.transport.link import STALLED, STEP_SECONDS, CloseReason, Link, LinkLost
+from secagg_fl.transport.repeats import RepeatedPart
 
 M = TypeVar("M", bound=m.Message)
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class RemoteSite:
         self.excluded_from: dict[str, Exclusion] = {}  # by kind of task: refusals that last until a restart
         self.hung_up_because: str | None = None
         self.bytes_down = self.bytes_up = 0
-        self._holds = frozenset(hello.holds)
+        self._holds, self._repeated = frozenset(hello.holds), RepeatedPart()
         self._sending, self._receiving, self._working = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
         self._unread: dict[int, deque[m.Message]] = {stream: deque() for stream in m.STREAMS}
 
@@ -117,6 +118,7 @@ class RemoteSite:
     async def run(self, task: m.RunTask, blobs: Sequence[Blob], timeout: float, plot: PlotFor) -> m.Ready:
         following, metrics = lacking(blobs, self._holds), METRICS in self.discloses
         self._holds = frozenset(blob.digest for blob in blobs) or self._holds
+        task = task if self.is_older_than(0, 3) else self._repeated.take_out(task)
         request = task.model_copy(update={"following": following, "metrics": metrics}).encode()
         await self._send(request, [blobs[position] for position in following])
         async with self._working:  # its time begins when the site has answered the task before
