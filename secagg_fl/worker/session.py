@@ -17,6 +17,7 @@ from secagg_fl.tasks.base import Answer
 from secagg_fl.transport import messages as m
 from secagg_fl.transport.blobs import Raw, listing, send_blobs
 from secagg_fl.transport.link import CloseReason, LinkLost
+from secagg_fl.transport.repeats import RepeatedPart
 from secagg_fl.version import __version__
 from secagg_fl.worker.executor import Executor
 from secagg_fl.worker.queue import IDLE, Obstacle, ServedRun, TaskQueue
@@ -52,6 +53,7 @@ class Session:
         self._logged_waits: set[str] = set()
         self._running: asyncio.Task[None] | None = None  # the latest task
         self._running_on = m.TRAINING
+        self._repeated = RepeatedPart()
         self._saving: asyncio.Future[None] | None = None
 
     async def serve(self) -> None:
@@ -88,6 +90,7 @@ class Session:
             await self._running
         try:
             if isinstance(request, m.RunTask):
+                request = self._repeated.put_back(request)
                 for sums in self._sums.values():
                     sums.task_arrived(request)
                 blobs = await self._receive_blobs(request)

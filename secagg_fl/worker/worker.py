@@ -15,6 +15,7 @@ from secagg_fl.model import torch_thread
 from secagg_fl.privacy.ledger import Ledger
 from secagg_fl.protocol.refusal import Refusal
 from secagg_fl.runs.site_folder import SiteStore
+from secagg_fl.runs.site_runs import clean_up
 from secagg_fl.settings import blaming, read_toml
 from secagg_fl.status import TICK_SECONDS
 from secagg_fl.text import listed, os_reason
@@ -207,6 +208,7 @@ class Worker:
         try:
             for further in ("", *list(settings.served)[1:]):
                 (folder / "work" / further).mkdir(exist_ok=True)
+            clean_up(folder)
             more = {"coordinators": terms} if terms else {}
             audit.record("start", release=__version__, policy=settings.policy.model_dump(), **more)
         except (OSError, Refusal) as error:

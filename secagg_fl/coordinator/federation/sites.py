@@ -19,6 +19,7 @@ from secagg_fl.text import printable
 from secagg_fl.transport import messages as m
 from secagg_fl.transport.blobs import Blob, Raw, lacking, receive_blobs, send_blobs
 from secagg_fl.transport.link import STALLED, STEP_SECONDS, CloseReason, Link, LinkLost
+from secagg_fl.transport.repeats import RepeatedPart
 
 M = TypeVar("M", bound=m.Message)
 T = TypeVar("T")
@@ -78,6 +79,7 @@ class RemoteSite:
         self.refusal: Exclusion | None = None
         self.queued_behind: str | None = None
         self._holds, self._dials_again = frozenset(hello.holds), hello.dials_again
+        self._repeated = RepeatedPart()
         self._sending, self._receiving, self._working = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
         self._unread: dict[int, deque[m.Message]] = {stream: deque() for stream in m.STREAMS}
 
@@ -135,6 +137,7 @@ class RemoteSite:
     async def run(self, task: m.RunTask, blobs: Sequence[Blob], waiting: Waiting) -> m.Ready:
         following, metrics = lacking(blobs, self._holds), METRICS in self.discloses
         self._holds = frozenset(blob.digest for blob in blobs) or self._holds
+        task = task if self.is_older_than(0, 3) else self._repeated.take_out(task)
         request = task.model_copy(update={"following": following, "metrics": metrics}).encode()
         await self._send(request, [blobs[position] for position in following])
         async with self._working:  # its time begins when the site has answered the task before
