@@ -28,7 +28,7 @@ from secagg_fl.model.privacy import Privacy
 from secagg_fl.privacy.budget import Budget
 from secagg_fl.settings import Settings
 from secagg_fl.simulation.settings import SimulationSettings
-from secagg_fl.worker.settings import Policy, WorkerSettings
+from secagg_fl.worker.settings import CoordinatorTerms, Policy, WorkerSettings
 
 DOCS = Path(__file__).resolve().parent
 PUBLIC_MODULES = {"secagg_fl": "fl", "secagg_fl.local": "fl.local"}
@@ -62,6 +62,7 @@ def tables() -> dict[str, dict[str, FieldInfo]]:
         "simulation": SimulationSettings.model_fields,
         "worker": WorkerSettings.model_fields,
         "policy": Policy.model_fields,
+        "coordinators": CoordinatorTerms.model_fields,
         "dataset": Source.model_fields | {"budget": a_table},
         "budget": Budget.model_fields,
     }

@@ -27,6 +27,7 @@ from secagg_fl.transport.identity import key_in
 from secagg_fl.transport.link import Link
 from secagg_fl.transport.listen import Listener, is_port_in_use
 from secagg_fl.transport.trust import Tls, TrustFolder
+from secagg_fl.worker.coordinators import members_for
 from secagg_fl.worker.exposure import exposures
 from secagg_fl.worker.settings import WorkerSettings
 from secagg_fl.worker.site import Resources
@@ -131,37 +132,50 @@ async def check_site(file: Path) -> bool:
         resources = await torch_thread.run(Resources.load, settings, trust.member_folder)
         say(*_datasets(resources, file.parent), *_code(settings), f"device: {resources.device}")
     name = Worker.from_file(file).name  # it refuses a `coordinator` that is not in trust/
-    sites = [member for member in trust() if member != settings.coordinator]
-    others = listed((site for site in sites if site != name), 100)
-    say(f"trust: this is {name}, its coordinator is {settings.coordinator}, and the other sites are {others}")
-    address, attempt = settings.connect or settings.listen, _try_dial if settings.connect else _try_listen
-    assert address is not None
-    with blaming(file):
-        works, how = await attempt(address, settings, Tls(trust))
-    say(f"link: {how}" if works else "link: does not work")
-
     problems = [
         f"dataset {dataset} has no training examples; give it some"
         for dataset, splits in resources.datasets.items()
         if not len(splits.train)
     ]
     problems += [f"dataset {name} would not be served: {why}" for name, why in resources.unreadable.items()]
-    needed = MIN_SITES if settings.policy.min_workers == "all" else settings.policy.min_workers
-    if len(sites) < needed:
-        problems.append(
-            f"trust/ holds {len(sites)} of the {needed} sites that a sum needs; "
-            "add the other sites' .crt files with `secagg-fl trust`"
-        )
     if not os.access(trust.member_folder, os.W_OK):
         problems.append(f"a worker must be able to write in {trust.member_folder}; grant that")
-    problems += [] if works else [how]
+    exposure: list[str] = []
+    for coordinator, terms in settings.served.items():
+        members = members_for(coordinator, name, trust, settings.served, file.parent)
+        sites = [member for member in members if member != coordinator]
+        others = listed((site for site in sites if site != name), 100)
+        say(f"trust: this is {name}, its coordinator is {coordinator}, and the other sites are {others}")
+        if settings.coordinators:
+            say(f"served to {coordinator}: {listed(terms.datasets, 100)}")
+        with blaming(file):
+            problems += await _link_problems(coordinator, settings, Tls(trust))
+        needed = MIN_SITES if terms.policy.min_workers == "all" else terms.policy.min_workers
+        if len(sites) < needed:
+            problems.append(
+                f"trust/ holds {len(sites)} of the {needed} sites that a sum needs; "
+                "join a roster, or add the other sites' .crt files with `secagg-fl trust`"
+            )
+        who = f"a dishonest {coordinator}" if settings.coordinators else "a dishonest coordinator"
+        exposure += ["", f"Under this policy, {who} could still:"]
+        lines = exposures(terms, resources.only(terms.datasets).budgets, len(sites))
+        exposure += [printable(f"- {line}", 2000) for line in lines]
     if problems:
         say("", *(f"problem: {problem}" for problem in problems), "", f"{counted(len(problems), 'problem')}.")
     else:
         say("", "This site is ready.")
-    say("", "Under this policy, a dishonest coordinator could still:")
-    say(*(printable(f"- {line}", 2000) for line in exposures(settings, resources.budgets, len(sites))))
+    say(*exposure)
     return not problems
+
+
+async def _link_problems(coordinator: str, settings: WorkerSettings, tls: Tls) -> list[str]:
+    if connect := settings.served[coordinator].connect:
+        works, how = await _try_dial(connect, coordinator, settings, tls)
+    else:
+        assert settings.listen is not None
+        works, how = await _try_listen(settings.listen, settings, tls)
+    say(f"link: {how}" if works else "link: does not work")
+    return [] if works else [how]
 
 
 def _datasets(resources: Resources, folder: Path) -> Iterator[str]:
@@ -189,13 +203,13 @@ async def _hang_up(_: Link) -> bool:
     return False
 
 
-async def _try_dial(address: Address, settings: WorkerSettings, tls: Tls) -> tuple[bool, str]:
+async def _try_dial(address: Address, name: str, settings: WorkerSettings, tls: Tls) -> tuple[bool, str]:
     """Whether it works, and how or why not. It joins no run, so a running worker keeps its own link."""
-    proxy, name = proxy_for(address, settings.proxy), settings.coordinator
+    proxy = proxy_for(address, settings.proxy)
     try:
         link = await dial(address, 0, tls, proxy, settings.policy.max_message_bytes)
     except DialFailed as failure:
-        hint = " (A coordinator listens only during `run`, `check` and `stats`.)"
+        hint = " (A coordinator listens only while one of its commands runs.)"
         return False, f"no link to {name} at {address}: {failure}{'' if failure.refused else hint}"
     await link.run(_hang_up, settings.ping_timeout)
     if link.peer.name != name:
@@ -209,7 +223,7 @@ async def _try_listen(address: Address, settings: WorkerSettings, tls: Tls) -> t
         await listener.open(address, settings.policy.max_message_bytes)
     except SetupError as error:
         if is_port_in_use(error) and await _is_own_worker(address, tls):
-            return True, f"this site's worker is running on {address}; it reads its files only as it starts"
+            return True, f"this site's worker is running on {address}; it reads worker.toml only as it starts"
         return False, str(error)
     await listener.close()
     return True, f"a worker can listen on {address}; the coordinator's `check` shows whether it gets through"

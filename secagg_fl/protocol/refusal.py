@@ -19,7 +19,7 @@ class Code(Enum):
     NO_TRAINER = "it has no such trainer; add it under [trainers] in its worker.toml"
     NO_SCORER = "it has no such scorer; add it under [scorers] in its worker.toml"
     NO_UPDATE = "it has no such local update; add it under [updates] in its worker.toml"
-    NO_EXAMPLES = "its dataset has no training examples; give it some and restart it"
+    NO_EXAMPLES = "its dataset has no training examples; give it some and restart or reload it"
     NO_TEST_SPLIT = "it has no test split"
     UNSUPPORTED = "it cannot read this task; upgrade secagg-fl at the site, whose log says more"
     MODEL_REFUSED = "it could not rebuild the model; its log says why"

@@ -95,12 +95,16 @@ def _explain(error: Exception, own_name: str, proxy: str | None) -> DialFailed:
             fix = "check the address, and ask for it to be exempt from inspection"
             return DialFailed(f"its certificate is no member's: {who}; {fix}", True)
         case ssl.SSLCertVerificationError():
-            reason = "its key is not in this member's trust/; add its .crt file with `secagg-fl trust`"
+            reason = (
+                "its key is not in this member's trust/; use the latest roster, or add its .crt file with "
+                "`secagg-fl trust`"
+            )
             return DialFailed(reason + (f", or ask whether {via} inspects TLS" if via else ""), True)
         case InvalidMessage() | ssl.SSLError(reason="TLSV1_ALERT_UNKNOWN_CA" | "TLSV1_ALERT_DECRYPT_ERROR"):
             # In TLS 1.3 the server checks our certificate after our side of the handshake has ended.
             reason = (
-                f"it hung up on this member's key; add {own_name}.crt to its trust/ with `secagg-fl trust`"
+                f"it hung up on this member's key; have it use the latest roster, or add {own_name}.crt to "
+                "its trust/ with `secagg-fl trust`"
             )
             return DialFailed(reason, True)
         case ssl.SSLError() | WebSocketException():

@@ -164,7 +164,8 @@ class Listener:
             )
         except ssl.SSLCertVerificationError:
             self._turned_away(
-                connection.host, "its key is not in trust/; add its .crt with `secagg-fl trust`"
+                connection.host,
+                "its key is not in trust/; use a roster that has it, or add its .crt with `secagg-fl trust`",
             )
         except SetupError as error:
             self._turned_away(connection.host, str(error))

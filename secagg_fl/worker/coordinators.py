@@ -8,6 +8,7 @@ from pathlib import Path
 from secagg_fl.runs.site_folder import SiteStore
 from secagg_fl.transport.identity import Member
 from secagg_fl.transport.roster import joined_members
+from secagg_fl.transport.trust import Trust
 from secagg_fl.worker.settings import CoordinatorTerms, WorkerSettings
 from secagg_fl.worker.site import Site
 
@@ -17,7 +18,7 @@ def site_for(coordinator: str, whole: Site, settings: WorkerSettings, folder: Pa
     resources, policy = whole.resources.only(terms.datasets), terms.policy
     if any(budget.shared_noise for budget in resources.budgets.values()):
         policy = policy.model_copy(update={"min_protocol": 2})
-    trust = partial(_members_for, coordinator, whole, settings.served, folder)
+    trust = partial(members_for, coordinator, whole.name, whole.trust, settings.served, folder)
     site = replace(whole, coordinator=coordinator, trust=trust, resources=resources, policy=policy)
     if coordinator == settings.coordinator:
         return site
@@ -28,11 +29,11 @@ def site_for(coordinator: str, whole: Site, settings: WorkerSettings, folder: Pa
     )
 
 
-def _members_for(
-    coordinator: str, whole: Site, served: Mapping[str, CoordinatorTerms], folder: Path
+def members_for(
+    coordinator: str, own_name: str, trust: Trust, served: Mapping[str, CoordinatorTerms], folder: Path
 ) -> Mapping[str, Member]:
     """One consortium's members must not count towards `min_workers` in another, nor be named to it."""
-    trusted, rosters, named = whole.trust(), joined_members(folder), served[coordinator].sites
+    trusted, rosters, named = trust(), joined_members(folder), served[coordinator].sites
     if named is None:
         theirs = {
             name
@@ -42,5 +43,5 @@ def _members_for(
         if not theirs:
             return trusted
         named = [name for name in trusted if name not in theirs or name in rosters.get(coordinator, ())]
-    kept = {coordinator, whole.name, *named}
+    kept = {coordinator, own_name, *named}
     return {name: member for name, member in trusted.items() if name in kept}

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from secagg_fl.privacy.budget import Budget
 from secagg_fl.protocol.v2.ring import colluders_borne
 from secagg_fl.text import listed
-from secagg_fl.worker.settings import WorkerSettings
+from secagg_fl.worker.settings import CoordinatorTerms
 
 
-def exposures(settings: WorkerSettings, budgets: Mapping[str, Budget], trusted_sites: int) -> Iterator[str]:
-    policy, bare = settings.policy, [name for name in settings.datasets if name not in budgets]
+def exposures(terms: CoordinatorTerms, budgets: Mapping[str, Budget], trusted_sites: int) -> Iterator[str]:
+    policy, bare = terms.policy, [name for name in terms.datasets if name not in budgets]
     fewest = trusted_sites if policy.min_workers == "all" else policy.min_workers
     colluders = colluders_borne(fewest, policy.colluders)
     if bare and policy.share:

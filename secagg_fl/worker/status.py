@@ -14,6 +14,8 @@ from secagg_fl.transport.network import Network
 from secagg_fl.worker.connection import ConnectionHandler
 from secagg_fl.worker.site import Site
 
+_COUNTING_SHARE = 0.05  # of the worker's time
+
 
 class SiteStatus:
     """The status of one worker, from before it reads its data."""
@@ -24,6 +26,7 @@ class SiteStatus:
         self.file = StatusFile(folder, self._describe)
         self._ledger = Ledger(folder)  # its own, since it is read on another thread
         self._ledger_stamp: object = None
+        self._next_count = 0.0
         self._problems: dict[str, str] = {}
         self._refused_dials: dict[str, str] = {}  # by coordinator
         self._serving: tuple[Site, ConnectionHandler] | None = None
@@ -63,8 +66,10 @@ class SiteStatus:
         return False
 
     async def count_spending(self) -> None:
-        """The accountant takes its time, so it is asked only when the ledger has changed."""
+        """The accountant takes its time, so it is asked only after a change, and not at each of many."""
         assert self._serving
+        if (began := time.monotonic()) < self._next_count:
+            return
         budgets, path = self._serving[0].resources.budgets, self._ledger.path
         if budgets and (stamp := path.exists() and path.stat().st_mtime_ns) != self._ledger_stamp:
             self._ledger_stamp, self._problems["ledger"] = stamp, ""
@@ -75,6 +80,7 @@ class SiteStatus:
                 except LedgerDamaged as error:
                     self._problems["ledger"] = str(error)
                 self._known.budgets[name] = BudgetStatus(epsilon=budget.epsilon, spent=spent)
+            self._next_count = began + (time.monotonic() - began) / _COUNTING_SHARE
 
     def _describe(self) -> ProcessStatus:
         if self._serving is None:

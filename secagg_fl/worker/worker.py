@@ -255,6 +255,6 @@ def _warn_of_too_few_sites(site: Site) -> None:
     if len(rules.sites) < (needed := rules.smallest_cohort):
         site.log.warning(
             "trust/ holds %d of the %d sites that a sum needs; "
-            "add the other sites' .crt files with `secagg-fl trust`",
+            "join a roster, or add the other sites' .crt files with `secagg-fl trust`",
             *(len(rules.sites), needed),
         )

@@ -4,7 +4,7 @@ import pytest
 
 from secagg_fl.version import __version__
 from secagg_fl.worker.session import Session
-from tests.cli.commands import assert_refused, cli
+from tests.cli.commands import assert_refused, cli, wait_until
 from tests.cli.sites import LINEAR, files_in, free_address, held_port, problems, row_of
 from tests.data.samples import config, patients, saved, three_tables
 from tests.federation import rows
@@ -104,7 +104,7 @@ def test_it_never_disturbs_a_running_job(sites, tmp_path):
         before = files_in(tmp_path / "hub/runs"), files_in(tmp_path / "caller/runs")
         assert "would run with all 4 sites" in cli("check", job).stdout
         assert json.loads(cli("stats", job, "--json").stdout)["sites"] == ["a", "b", "c", "caller"]
-        assert f"link: hub answers at {address}" in cli("check", site).stdout
+        wait_until(lambda: f"link: hub answers at {address}" in cli("check", site).stdout, "the job's port")
         assert (files_in(tmp_path / "hub/runs"), files_in(tmp_path / "caller/runs")) == before
     assert [line["workers"] for line in results[0].history] == [["a", "b", "c", "caller"]] * 2
     for name in ("a", "caller"):

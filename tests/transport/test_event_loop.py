@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.faults.relayed import assert_plain_mean, full_batch, network, train_rows
+from tests.faults.relayed import assert_plain_mean, full_batch, network, sites_by_round, train_rows
 from tests.federation import Federation
 
 
@@ -27,3 +27,14 @@ def test_a_listener_hears_a_dialler_that_speaks_at_once_and_bears_strangers(tmp_
         result, errors = runner.run(fit())
     assert (result.history[0]["workers"], errors) == (list("abc"), [])
     assert_plain_mean(model, result)
+
+
+async def test_a_listener_that_a_failed_accept_closed_is_opened_again(federation, monkeypatch):
+    monkeypatch.setattr("secagg_fl.transport.network._LONGEST_PAUSE", 0.05)
+    await federation.start({site: train_rows(site) for site in "abc"})
+    loop = asyncio.get_running_loop()
+    (listening,) = federation.workers["a"]._network._listener._server.server._sockets
+    loop.remove_reader(listening.fileno())
+    listening.close()  # as the Proactor loop does
+
+    assert sites_by_round((await federation.fit(full_batch(network()))).history) == ["abc"]

@@ -8,7 +8,10 @@ import pytest
 import secagg_fl as fl
 from secagg_fl.coordinator.federation.registry import SiteRegistry
 from secagg_fl.local import make_members
+from secagg_fl.transport.roster import Roster, keep_roster
+from secagg_fl.transport.trust import TrustFolder
 from secagg_fl.worker.approvals import Approvals
+from secagg_fl.worker.coordinators import members_for
 from secagg_fl.worker.settings import WorkerSettings
 from tests.cli.sites import free_address
 from tests.faults.relayed import assert_plain_mean, full_batch, network, train_rows
@@ -137,3 +140,18 @@ async def test_both_spend_one_budget(federation, tmp_path):
 def test_mistakes_are_named(keys, message):
     with pytest.raises(fl.SetupError, match=message):
         WorkerSettings.checked({"coordinator": HUB, "listen": "127.0.0.1:0", "datasets": {"d": 1}} | keys)
+
+
+def test_rosters_say_which_members_belong_to_which_coordinator(tmp_path):
+    make_members(tmp_path, [HUB, "lab", *"abcxy"])
+    trust = TrustFolder(tmp_path / "a")
+    for name, sites in ((HUB, "abc"), ("lab", "abxy")):
+        members = [trust()[member] for member in (name, *sites)]
+        keep_roster(tmp_path / "a", Roster.signed(TrustFolder(tmp_path / name).identity(), 1, None, members))
+
+    def members(coordinator, **keys):
+        keys |= {"coordinator": HUB, "listen": "127.0.0.1:0", "datasets": {"d": 1}}
+        return set(members_for(coordinator, "a", trust, WorkerSettings.checked(keys).served, tmp_path / "a"))
+
+    assert members(HUB) == members(HUB, coordinators=BOTH) == {HUB, *"abc"}  # served or not, lab's stay out
+    assert members("lab", coordinators=BOTH) == {"lab", *"abxy"}

@@ -10,7 +10,7 @@ from torch import nn
 import secagg_fl as fl
 from secagg_fl.local import make_members
 from secagg_fl.status import running
-from secagg_fl.worker import queue
+from secagg_fl.worker import queue, worker
 from tests.cli.sites import free_address
 from tests.data.samples import three_tables
 from tests.faults.relayed import full_batch, network, sites_by_round, train_rows
@@ -249,3 +249,22 @@ async def test_a_dialling_worker_cannot_be_started_twice(federation, tmp_path):
     assert len(running(tmp_path / "a")) == 1
     await federation.stop("a")
     await federation.add("a", SPLITS["a"], connect=address)
+
+
+async def test_a_worker_ends_once_a_task_has_ruined_its_device(federation, tmp_path, monkeypatch):
+    make_members(tmp_path, [HUB, *"abc"])
+    for site in "ab":
+        await federation.add(site, SPLITS[site], trainers={"t": lambda *_: None})
+    keys = {"listen": "127.0.0.1:0", "datasets": {"d": rows(5)}, "trainers": {"t": lambda *_: 1 / 0}}
+    broken = federation.workers["c"] = fl.Worker(tmp_path / "c", coordinator=HUB, **keys)
+    serving = asyncio.create_task(broken.serve_forever())
+    await until(lambda: broken.address)
+    with pytest.raises(fl.JobError):
+        await federation.fit(full_batch(network(), trainer="missing"), rejoin_timeout=0)
+    assert not serving.done()
+
+    monkeypatch.setattr(worker, "is_usable", lambda device: False)
+    with pytest.raises(fl.JobError):
+        await federation.fit(full_batch(network(), trainer="t"), rejoin_timeout=0)
+    with pytest.raises(fl.JobError, match="cpu has stopped working"):
+        await serving

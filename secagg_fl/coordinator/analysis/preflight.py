@@ -101,7 +101,7 @@ class _Check:
         if len(self.found.sites) < needed:
             self.found.problems.append(
                 f"the job needs {needed} sites, and trust/ holds {len(self.found.sites)}; "
-                "add the others' .crt files with `secagg-fl trust`"
+                "add the others' .crt files with `secagg-fl roster` or `secagg-fl trust`"
             )
         is_busy = any(site.info and site.info.is_busy for site in sites)
         saved = None if is_busy else self._saved_run()  # a job may be writing it
