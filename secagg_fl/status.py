@@ -61,6 +61,7 @@ class ProcessStatus(BaseModel):
     approvals: dict[str, str] = {}  # what waits, by its id
     budgets: dict[str, BudgetStatus] = {}  # by dataset at a site, and by site at the coordinator
     problems: list[str] = []
+    is_silent: bool = False  # set by the reader
     data_read_at: float | None = None  # when the latest reading began, once it has ended
     unread: dict[str, str] = {}  # why it failed, by dataset
 
@@ -112,7 +113,9 @@ class StatusFile:
             _remove(self.path)
 
     def others(self) -> list[ProcessStatus]:
-        return list(running(self._member_folder, but=self.path).values())
+        return [
+            other for other in running(self._member_folder, but=self.path).values() if not other.is_silent
+        ]
 
     def write(self) -> None:
         text, now = self._describe().model_dump_json(), time.monotonic()
@@ -131,10 +134,11 @@ def running(member_folder: Path, but: Path | None = None) -> dict[Path, ProcessS
     """Oldest first, by file."""
     found = {}
     for file in (member_folder / "status").glob("*.json"):
-        with suppress(FileNotFoundError, ValueError):  # it has just ended, or a power cut emptied its file
+        with suppress(OSError, ValueError):  # it has just ended, or a power cut emptied its file
             if file != but and _lives(file):
                 found[file] = status = ProcessStatus.model_validate_json(file.read_bytes())
                 if (silence := time.time() - file.stat().st_mtime) > _SILENT_SECONDS:
+                    status.is_silent = True
                     status.problems.append(
                         f"it has not written its status for {silence:.0f} s: it hangs, or the disk is full"
                     )

@@ -93,6 +93,8 @@ def _plan(
         )
         return _Plan(own, False, old, old, file, [note] if missing else [])
     by_hand = [name for name in file.coordinators if name != roster.coordinator and name not in others]
+    for name in by_hand:
+        file.keep_sites(name, old)
     needed = _needed_by_others(old, others, by_hand, last)
     _refuse_conflicts(roster, old, needed, folder)
     new = {name: old[name] for name in needed} | dict(roster.members)
@@ -172,9 +174,9 @@ def _notes(
         notes.append(f"No longer in this roster, but kept in trust/ for another: {listed(staying)}.")
     if by_hand:
         notes.append(
-            f"warning: {listed(by_hand)} has no roster here, so nothing says which members are its sites. "
-            "Ask it for one, or list them as `sites` in its table under [coordinators]. If this site no "
-            "longer serves it, correct `coordinator` in worker.toml first."
+            f"warning: {listed(by_hand)} has no roster here, so `sites` in worker.toml keeps its members. A "
+            "running worker serves it again only after a restart. If this site no longer serves it, correct "
+            "`coordinator` in worker.toml first."
         )
     return notes
 

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -24,6 +25,10 @@ def processes_of(folder: Path) -> dict[Path, ProcessStatus]:
     if not (folder / KEY_FILE).exists():  # whoever watches need not be able to read the key
         read_key(folder)
     with explaining_os_errors(f"cannot read the status of {folder}", "Run as the member's user."):
+        for file in (folder / "status").iterdir() if (folder / "status").exists() else ():
+            if file.suffix == ".json":
+                with suppress(FileNotFoundError):
+                    file.open("rb").close()  # or one that may not be read would pass for one that has ended
         processes, waiting = running(folder), Approvals(folder).pending()
     for process in processes.values():
         if process.role == "site":

@@ -94,6 +94,7 @@ class Coordinator:
                 "call study inside `async with Coordinator(...)`, and one fit or study at a time"
             )
         self._is_fitting = True
+        self._server.job = b""
         try:
             findings = (await run_study(self._server, settings)).findings
         finally:

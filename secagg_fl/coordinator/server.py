@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, closing, contextmanager
 from pathlib import Path
 
 from secagg_fl.coordinator.federation.federation import Federation, FederationSettings
-from secagg_fl.coordinator.federation.registry import SiteRegistry
+from secagg_fl.coordinator.federation.registry import OtherProcesses, SiteRegistry
 from secagg_fl.coordinator.port import SharedPort
 from secagg_fl.coordinator.progress import ProgressDisplay
 from secagg_fl.coordinator.settings import CoordinatorSettings
@@ -25,6 +25,7 @@ class Server:
 
     def __init__(self, name: str, trust: Trust, addresses: Sequence[str], *, listening: bool = False) -> None:
         self._name, self._trust, self._addresses, self._listening = name, trust, addresses, listening
+        self.job = b""  # names the runs that belong together, so that a site gives them the same data
         self._federation: Federation | None = None
         self._unshown: list[str] = []  # warnings that came between runs
         self._waiting: dict[asyncio.Future[None], Link] = {}  # the links that came between runs
@@ -72,7 +73,8 @@ class Server:
             listening=self._listening,
             read_only=read_only,
             rounds=progress.rounds,
-            linked_elsewhere=self._linked_elsewhere,
+            job=self.job,
+            other_processes=self._other_processes,
         )
         with closing(Federation(registry, settings, progress)) as self._federation:
             try:
@@ -88,8 +90,8 @@ class Server:
     def _run_began(self, progress: ProgressDisplay) -> None:
         pass
 
-    def _linked_elsewhere(self) -> set[str]:
-        return set()
+    def _other_processes(self) -> OtherProcesses:
+        return OtherProcesses()
 
 
 class NetworkServer(Server):
@@ -144,14 +146,18 @@ class NetworkServer(Server):
     async def _ask_to_dial_again(self, names: Collection[str]) -> None:
         for site in self._federation.registry.linked() if self._federation else ():
             if site.name in names:
-                await site.dial_again()
+                await site.link.ask_to_dial_again()
 
     def _send_idle_links_on(self) -> None:
         for link in self._waiting.values():
             link.close()
 
-    def _linked_elsewhere(self) -> set[str]:
-        return {name for other in self._port.others for name in other.linked} if self._port else set()
+    def _other_processes(self) -> OtherProcesses:
+        others = self._port.others if self._port else []
+        return OtherProcesses(
+            linked=frozenset(name for other in others for name in other.linked),
+            has_earlier_job=any(other.jobs and other.started_at < self._opened_at for other in others),
+        )
 
     def _run_began(self, progress: ProgressDisplay) -> None:
         assert self.network is not None

@@ -85,6 +85,12 @@ class WorkerFile:
         else:
             self.notes.append(f"{name} may use these datasets: {listed(self._served(name))}.")
 
+    def keep_sites(self, coordinator: str, members: Collection[str]) -> None:
+        """Of one that has no roster, before trust/ gains another's members."""
+        if "sites" not in self.values.get("coordinators", {}).get(coordinator, {}):
+            self._set(("coordinators", coordinator, "datasets"), self._served(coordinator))
+            self._set(("coordinators", coordinator, "sites"), sorted({*members} - {*self.coordinators}))
+
     def write(self) -> None:
         if self.edits:
             save_settings(self.path, self.text)

@@ -70,6 +70,9 @@ class Link(ABC):
     def close(self, close_reason: CloseReason = CloseReason.LEAVING) -> None:
         """Returns at once; the link counts as lost from here on."""
 
+    async def ask_to_dial_again(self) -> None:  # noqa: B027
+        """Asks a peer that dialled for one more link. It may not hear, and there is no answer."""
+
     async def unless_lost(self, other: "asyncio.Future[Any]") -> None:
         """Waits until `other` is done or the link is lost, and cancels neither."""
         await asyncio.wait([other, self.lost], return_when=asyncio.FIRST_COMPLETED)

@@ -62,13 +62,8 @@ class Greeting(Message):
     read_only: bool = Field(False, alias="looking")  # a check, which trains nothing and takes no job's place
     queues: bool = False  # the coordinator can read Queued
     rounds: Annotated[int, Field(ge=0, lt=2**63)] = 0  # of the job, for the site's status
-    optional = ("read_only", "queues", "rounds")
-
-
-class DialAgain(Message):
-    """Another process of the coordinator now has its port, and lacks this site. There is no answer."""
-
-    tag = "DialAgain"
+    job: Annotated[bytes, Field(max_length=16)] = b""  # the same in the runs of one cross-validation
+    optional = ("read_only", "queues", "rounds", "job")
 
 
 class GetStatus(Message):
@@ -185,8 +180,7 @@ class Hello(Message):
     holds: tuple[Digest, ...]  # blobs left from an earlier link of this run
     kinds: Annotated[tuple[Label, ...], Field(max_length=64)] = ()  # of task; release 0.1 names none
     hybrid_key: Annotated[HybridKey, AfterValidator(_small)] | None = None
-    dials_again: bool = False  # the site can read DialAgain
-    optional = ("signed_key", "kinds", "hybrid_key", "dials_again")
+    optional = ("signed_key", "kinds", "hybrid_key")
 
 
 class Incompatible(Message):

@@ -6,6 +6,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
 from pydantic import Field
@@ -50,6 +51,7 @@ class Network:
         turned_away: Callable[[str], None],
         max_message_bytes: int = MAX_MESSAGE_BYTES,
         max_pending_handshakes: int = MAX_PENDING_HANDSHAKES,
+        further_links: int = 0,  # the most that it dials to one address on request, beside the first
     ) -> None:
         self.address: Address | None = None  # where it listens, once open
         self._tls, self._settings, self._max_message = Tls(trust), settings, max_message_bytes
@@ -60,6 +62,7 @@ class Network:
         self._chores: set[asyncio.Task[None]] = set()
         self._watching: asyncio.Task[None] | None = None
         self._dialling_again: set[int] = set()
+        self._further_links = further_links
         self._further: defaultdict[int, set[asyncio.Task[None]]] = defaultdict(set)  # links, by place
         self._in_use: set[asyncio.Task[bool]] = set()
         self._hurry = asyncio.Event()
@@ -86,9 +89,10 @@ class Network:
             self._watching.cancel()
         self._listener.stop_accepting()
 
-    def dial_again(self, place: int) -> None:
+    def _dial_once_more(self, place: int) -> None:
         """One more link to an address that has one, since several processes may take turns behind it."""
-        if place not in self._dialling_again and not self._closed:
+        has_room = len(self._further[place]) < self._further_links
+        if has_room and place not in self._dialling_again and not self._closed:
             self._dialling_again.add(place)
             self._further[place].add(task := self._start(self._dial_again(place)))
             task.add_done_callback(self._further[place].discard)
@@ -133,6 +137,8 @@ class Network:
     async def _use(self, link: WebSocketLink) -> bool:
         if self._closed:
             return False
+        if link.place is not None:
+            link.when_asked_to_dial_again(partial(self._dial_once_more, link.place))
         task = asyncio.create_task(link.run(self._handler, self._settings.ping_timeout))
         self._in_use.add(task)
         task.add_done_callback(self._in_use.discard)

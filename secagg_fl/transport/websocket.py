@@ -4,17 +4,21 @@ import asyncio
 import logging
 import math
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
 from websockets.asyncio.connection import Connection
 from websockets.exceptions import ConnectionClosed
+from websockets.frames import Frame, Opcode
+from websockets.protocol import Event
 
 from secagg_fl.transport.identity import Member
 from secagg_fl.transport.link import STALLED, STEP_SECONDS, CloseReason, Link, LinkHandler, LinkLost
 
 HEARTBEAT_SECONDS = 1.0  # often enough for any firewall that forgets idle links
 _CLOSE_SECONDS = 1.0
+_DIAL_AGAIN = b"dial again"  # in a heartbeat, since a message could wait unread behind a task
 
 _library_log = logging.getLogger("secagg_fl.websockets")
 _library_log.setLevel(logging.CRITICAL)  # failures are reported in our own words, without tracebacks
@@ -47,6 +51,7 @@ class Listening(Connection, asyncio.BufferedProtocol):
     """
 
     heard = False
+    dial_again: Callable[[], None] | None = None
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return _scratch.buffer
@@ -57,6 +62,12 @@ class Listening(Connection, asyncio.BufferedProtocol):
     def data_received(self, data: bytes) -> None:
         self.heard = True
         super().data_received(data)
+
+    def process_event(self, event: Event) -> None:
+        is_pong = isinstance(event, Frame) and event.opcode is Opcode.PONG
+        if self.dial_again and is_pong and cast(Frame, event).data == _DIAL_AGAIN:
+            self.dial_again()
+        super().process_event(event)
 
 
 class WebSocketLink(Link):
@@ -100,6 +111,14 @@ class WebSocketLink(Link):
             return await self.receive()
         finally:
             self._patience["receive"] = math.inf
+
+    async def ask_to_dial_again(self) -> None:
+        with suppress(ConnectionClosed, TimeoutError):
+            async with asyncio.timeout(0.1):  # it is written at once, and the rest is a wait for room
+                await self._connection.pong(_DIAL_AGAIN)
+
+    def when_asked_to_dial_again(self, dial_again: Callable[[], None]) -> None:
+        self._connection.dial_again = dial_again
 
     def close(self, close_reason: CloseReason = CloseReason.LEAVING) -> None:
         if not self.lost.done():

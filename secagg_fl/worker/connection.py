@@ -1,6 +1,7 @@
 """Decides which links a site serves: its own coordinators', and one link for each run."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 
@@ -22,7 +23,6 @@ class ConnectionHandler:
     def __init__(self, *sites: Site) -> None:
         self.sites = {site.coordinator: site for site in sites}  # what each coordinator's next run gets
         self.queue = TaskQueue()
-        self.dial_again: Callable[[int], None] = lambda _place: None
         self._log, self._audit = sites[0].log, sites[0].audit
         self._last_warnings: dict[str, str] = {}  # by member
 
@@ -52,6 +52,7 @@ class ConnectionHandler:
                 )
                 self._turn_away(peer, "INCOMPATIBLE", _incompatible(greeting, site.policy.protocols))
                 return False
+            self.forget_lost_runs()
             run = self._known(peer, greeting)
             if run in self.linked() and link.place is not None:
                 return False  # it dialled for another of that coordinator's processes, and got this one
@@ -93,8 +94,14 @@ class ConnectionHandler:
             site.audit.record("link", **names, fingerprint=link.peer.fingerprint)
             site.log.info("joined run %s of %s", greeting.run.hex()[:8], site.coordinator)
         if run is None:
-            self._forget_lost_runs(site.policy.max_jobs)
-            self.queue.runs.append(run := ServedRun(site, greeting.run, link, greeting.read_only))
+            for other in self._unlinked():
+                other.blobs.clear()
+                if greeting.job and (other.site.coordinator, other.job) == (site.coordinator, greeting.job):
+                    site = other.site
+                    self.queue.remove(other)
+            self.queue.runs.append(
+                run := ServedRun(site, greeting.run, link, greeting.read_only, greeting.job)
+            )
         else:
             run.link.close(CloseReason.REPLACED)
             # A new store, so that the old session, which may take a moment to end, cannot write to it.
@@ -103,26 +110,28 @@ class ConnectionHandler:
         self._last_warnings.pop(site.coordinator, None)
         return run
 
-    def _forget_lost_runs(self, most: int) -> None:
+    def forget_lost_runs(self) -> None:
         """A coordinator that was killed never says that its job has ended."""
-        lost = [run for run in reversed(self.queue.runs) if run.unlinked_since <= monotonic()]
-        for place, run in enumerate(lost):
-            run.blobs.clear()
-            if place >= most or monotonic() > run.unlinked_since + _REJOIN_SECONDS:
+        kept: Counter[str] = Counter()
+        for run in reversed(self._unlinked()):
+            kept[name := run.site.coordinator] += 1
+            if kept[name] > run.site.policy.max_jobs or monotonic() > run.unlinked_since + _REJOIN_SECONDS:
                 self.queue.remove(run)
+
+    def _unlinked(self) -> list[ServedRun]:
+        return [run for run in self.queue.runs if run.link.lost.done()]
 
     async def _serve(self, run: ServedRun, greeting: m.Greeting, versions: Sequence[int]) -> bool:
         link, began, has_ended = run.link, monotonic(), run.is_read_only
         try:
-            await Session(run, self.queue, versions, greeting.queues, self.dial_again).serve()
+            await Session(run, self.queue, versions, greeting.queues).serve()
         except LinkLost as loss:
             if not run.is_read_only:
                 self._log.info("left run %s: %s", run.id.hex()[:8], loss)
             has_ended |= loss.close_reason == CloseReason.JOB_ENDED
         finally:
             if run.link is link:
-                run.drop_model = lambda: None  # which held the session
-                (self.queue.remove if has_ended else self.queue.unlink)(run)
+                self.queue.unlink(run, has_ended)
         return has_ended or monotonic() - began > 1  # links that keep breaking at once back off
 
     def _turn_away(self, peer: str, code: str, why: str) -> None:

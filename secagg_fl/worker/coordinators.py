@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from secagg_fl.errors import SetupError
 from secagg_fl.runs.site_folder import SiteStore
+from secagg_fl.text import listed
 from secagg_fl.transport.identity import Member
 from secagg_fl.transport.roster import joined_members
 from secagg_fl.transport.trust import Trust
@@ -20,6 +22,7 @@ def site_for(coordinator: str, whole: Site, settings: WorkerSettings, folder: Pa
         policy = policy.model_copy(update={"min_protocol": 2})
     trust = partial(members_for, coordinator, whole.name, whole.trust, settings.served, folder)
     site = replace(whole, coordinator=coordinator, trust=trust, resources=resources, policy=policy)
+    site = replace(site, strangers=lambda: whole.trust().keys() - trust().keys())
     if coordinator == settings.coordinator:
         return site
     # A coordinator chooses its runs' ids, so it could name another's run and be shown that model.
@@ -34,14 +37,15 @@ def members_for(
 ) -> Mapping[str, Member]:
     """One consortium's members must not count towards `min_workers` in another, nor be named to it."""
     trusted, rosters, named = trust(), joined_members(folder), served[coordinator].sites
-    if named is None:
-        theirs = {
-            name
-            for other in {*served, *rosters} - {coordinator}
-            for name in (other, *rosters.get(other, ()), *((other in served and served[other].sites) or ()))
-        }
-        if not theirs:
-            return trusted
-        named = [name for name in trusted if name not in theirs or name in rosters.get(coordinator, ())]
-    kept = {coordinator, own_name, *named}
+    others = {*served, *rosters} - {coordinator}
+    if named is None and not others:
+        return trusted
+    if named is None and coordinator not in rosters:
+        raise SetupError(
+            f"trust/ also holds the members of {listed(sorted(others))}, so it does not say which are "
+            f"the sites of {coordinator}. Join its roster, or list them as `sites` in its table under "
+            "[coordinators] and restart the worker. If this site has left the other, delete its file in "
+            f"{folder / 'rosters'}."
+        )
+    kept = {coordinator, own_name, *(rosters[coordinator] if named is None else named)}
     return {name: member for name, member in trusted.items() if name in kept}

@@ -43,6 +43,7 @@ class _About(BaseModel):
     dataset: Name
     round: Positive
     config: dict[str, Any]
+    question: dict[str, Any] = {}
 
 
 @dataclass(eq=False)
@@ -53,6 +54,7 @@ class ServedRun:
     id: bytes
     link: Link
     is_read_only: bool = False
+    job: bytes = b""  # a later run of that job gets the same data
     rounds: int | None = None
     blobs: BlobStore = field(default_factory=BlobStore)
     drop_model: Callable[[], None] = lambda: None
@@ -75,13 +77,16 @@ class ServedRun:
         except (Unreadable, ValueError):
             return Needs()
         self.dataset, self.phase = about.dataset, _PHASES.get(task.kind, "answering a query")
-        if handler is None or self.is_read_only or task.kind == TaskKind.STUDY:
+        if task.kind == TaskKind.STUDY:  # with no topic, it only asks for approval
+            return Needs(is_brief=bool(about.question.get("topic")))
+        if handler is None or self.is_read_only:
             return Needs(model=bool(task.blobs), is_brief=True)
         trains, is_reservation = handler.trains and not handler.is_read_only, task.kind == TaskKind.SELECT
         if trains:
             self.round = about.round
             self.pace.note(about.round - 1)
-        names_trainer = str(about.config.get("trainer")) in self.site.resources.trainers
+        has = self.site.resources
+        names_trainer = str(about.config.get("trainer")) in has.trainers and about.dataset in has.datasets
         return Needs(bool(task.blobs), names_trainer and (trains or is_reservation), is_reservation)
 
     def status(self) -> JobStatus:
@@ -91,7 +96,7 @@ class ServedRun:
             dataset=self.dataset,
             round=self.round,
             rounds=self.rounds,
-            phase="queued" if self.waits_for else self.phase,
+            phase="no link" if self.link.lost.done() else "queued" if self.waits_for else self.phase,
             ends_at=self.pace.end_of(self.rounds),
             waits_for=self.waits_for,
         )
@@ -116,7 +121,7 @@ class Obstacle(NamedTuple):
     def told_to(self, coordinator: str | None) -> str:
         """No coordinator is told of another. None is the site's own operator."""
         if self.run is None:
-            return "the site, which reads its data again"
+            return "the site's own work" if coordinator else "the site to read its data again"
         is_own = coordinator in (None, self.run.site.coordinator)
         whose = str(self.run) if is_own else "another coordinator's job"
         return (
@@ -135,12 +140,18 @@ class TaskQueue:
         self._has_called_trainer = False
         self._changed = asyncio.Event()
 
-    def unlink(self, run: ServedRun) -> None:
+    def unlink(self, run: ServedRun, has_ended: bool) -> None:
         run.is_brief, run.unlinked_since = False, monotonic()
+        run.drop_model = lambda: None  # which held the session
+        if has_ended:
+            run.blobs.clear()
+            self._with_trainer = None if self._with_trainer is run else self._with_trainer
+        if has_ended and not run.job:
+            self.remove(run)
         self._wake()
 
     def remove(self, run: ServedRun) -> None:
-        self.runs.remove(run)
+        self.runs = [other for other in self.runs if other is not run]
         self._with_trainer = None if self._with_trainer is run else self._with_trainer
         self._with_model = None if self._with_model is run else self._with_model
         self._wake()
@@ -193,6 +204,8 @@ class TaskQueue:
             until = min(max(other.idle_since, came) + _NEXT_STEP_SECONDS, came + _ALL_STEPS_SECONDS)
             if other.is_brief and now < until:
                 return Obstacle(other, until=until)
+            if other.idle_since < now:  # it waits for some other site, so no later task waits for it
+                other.is_brief = False
         return None
 
     def _wake(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ from secagg_fl.worker.executor import Executor
 from secagg_fl.worker.queue import IDLE, Obstacle, ServedRun, TaskQueue
 from secagg_fl.worker.secure_sum import SUM_CLIENTS
 
-_REQUESTS = (m.RunTask, m.GetStatus, m.ProposeTeam, m.DialAgain)
+_REQUESTS = (m.RunTask, m.GetStatus, m.ProposeTeam)
 _WIDEST_VALUE_BYTES = 8
 _STUCK_SECONDS = 10.0
 _POINTS_A_MESSAGE = 10_000
@@ -33,15 +33,10 @@ class Session:
     """Every secret and the held update die with it."""
 
     def __init__(
-        self,
-        run: ServedRun,
-        queue: TaskQueue,
-        versions: Sequence[int],
-        tells_of_queue: bool,
-        dial_again: Callable[[int], None],
+        self, run: ServedRun, queue: TaskQueue, versions: Sequence[int], tells_of_queue: bool
     ) -> None:
         self._served, self._queue, self._tells_of_queue = run, queue, tells_of_queue
-        self._site, self._link, self._blobs, self._dial_again = run.site, run.link, run.blobs, dial_again
+        self._site, self._link, self._blobs = run.site, run.link, run.blobs
         self._record = partial(run.site.audit.record, coordinator=run.site.coordinator, run=run.id.hex())
         self._sums = {
             v: SUM_CLIENTS[v](run.site, run.link, run.id, self._check_coordinator, self._record)
@@ -60,14 +55,7 @@ class Session:
         """Returns only by raising LinkLost, Unreadable or TimeoutError."""
         keys = {field: key for sums in self._sums.values() for field, key in sums.hello.items()}
         holds, kinds = self._blobs.digests(), tuple(self._executor.handlers)
-        hello = m.Hello(
-            version=max(self._sums),
-            release=__version__,
-            holds=holds,
-            kinds=kinds,
-            dials_again=self._link.place is not None,
-            **keys,
-        )
+        hello = m.Hello(version=max(self._sums), release=__version__, holds=holds, kinds=kinds, **keys)
         await self._link.send_promptly(hello.encode())
         try:
             while True:
@@ -81,8 +69,6 @@ class Session:
 
     async def _take(self, request: m.Message) -> None:
         """Tasks take turns. While one runs, only the other stream's requests are answered."""
-        if isinstance(request, m.DialAgain):
-            return None if self._link.place is None else self._dial_again(self._link.place)
         if self._running and (isinstance(request, m.RunTask) or request.stream == self._running_on):
             await self._link.unless_lost(self._running)  # a task in the queue does not watch the link
             if not self._running.done():

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Set as AbstractSet
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -109,6 +110,9 @@ class Site:
     ledger: Ledger
     teams: Teams
     approval_scope: tuple[str, ...] = ()  # a further coordinator's name, so that its approvals are its own
+    strangers: Callable[[], AbstractSet[str]] = (
+        frozenset  # those in trust/ that are only another coordinator's
+    )
     after_refusal: Callable[[], None] = lambda: None  # of a task
 
     @property
@@ -127,9 +131,12 @@ class Site:
         )
 
     def team(self, dataset: str) -> Members:
-        """Empty unless this site is strict, and has pinned one."""
+        """Empty unless this site is strict, and has pinned one that this coordinator may know of."""
+        if not self.policy.strict or dataset not in self.resources.datasets:
+            return ()
         with _keeping_teams():
-            return self.teams.read().get(dataset, ()) if self.policy.strict else ()
+            team = self.teams.read().get(dataset, ())
+            return team if self.strangers().isdisjoint(name for name, _ in team) else ()
 
     def pin_team(self, dataset: str, members: Members, rules: Rules) -> None:
         """The coordinator chooses the team, so it must be one that this site would take for a cohort."""

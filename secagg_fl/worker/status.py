@@ -86,10 +86,9 @@ class SiteStatus:
         if self._serving is None:
             return self._known
         handler, known = self._serving[1], self._known
-        runs = handler.linked()
-        linked = sorted({run.site.coordinator for run in runs})
+        linked = sorted({run.site.coordinator for run in handler.linked()})
         self._refused_dials = {name: why for name, why in self._refused_dials.items() if name not in linked}
         unread = [f"dataset {name} could not be read: {why}" for name, why in known.unread.items()]
         problems = [*unread, *filter(None, [*self._problems.values(), *self._refused_dials.values()])]
-        jobs = [run.status() for run in runs]
+        jobs = [run.status() for run in handler.queue.runs]
         return known.model_copy(update={"linked": linked, "jobs": jobs, "problems": problems})

@@ -27,7 +27,7 @@ from secagg_fl.version import __version__
 from secagg_fl.worker.approvals import Approvals
 from secagg_fl.worker.audit import Audit
 from secagg_fl.worker.connection import ConnectionHandler
-from secagg_fl.worker.coordinators import site_for
+from secagg_fl.worker.coordinators import members_for, site_for
 from secagg_fl.worker.log import site_log
 from secagg_fl.worker.queue import Needs
 from secagg_fl.worker.settings import WorkerSettings
@@ -90,6 +90,7 @@ class Worker:
                     f"{key} {name!r}, but the other members in {self._trust.path} are: {listed(others)}. "
                     "Correct the name, or add its certificate with `secagg-fl join` or `secagg-fl trust`."
                 )
+            members_for(name, self.name, self._trust, settings.served, self._folder)
 
     @property
     def name(self) -> str:
@@ -119,8 +120,8 @@ class Worker:
                     turned_away=handler.warn,
                     max_message_bytes=settings.policy.max_message_bytes,
                     max_pending_handshakes=settings.policy.max_pending_handshakes,
+                    further_links=max(terms.policy.max_jobs for terms in settings.served.values()),
                 )
-                handler.dial_again = network.dial_again
                 stack.push_async_callback(network.close)
                 await network.open()
             self._status.begin(self._whole, handler, network)
@@ -159,6 +160,7 @@ class Worker:
 
     async def _keep_up(self) -> None:
         while True:
+            self._handler.forget_lost_runs()
             await self._status.count_spending()
             if self._status.take_reload_request():
                 await self._reload()

@@ -271,6 +271,7 @@ def test_a_coordinator_with_no_roster_keeps_its_members(second):
     assert list(trusted("a")) == ["a", "b", "c", "e", "hub", "lab"]
     assert set(BY_HAND.splitlines()) <= set(Path("a/worker.toml").read_text("utf-8").splitlines())
     assert settings("a/worker.toml")["coordinators"]["lab"] == {"datasets": ["d"], "connect": OTHER}
+    assert settings("a/worker.toml")["coordinators"]["hub"] == {"datasets": ["d"], "sites": ["a", "c"]}
 
 
 def test_one_roster_cannot_change_anothers_member(second):

@@ -26,7 +26,6 @@ SHARES = [b"key", b"hash", b"sealed"]
 FIELDS = {
     "Greeting": {"versions": [1], "release": "1.0", "run": b"r" * 16},
     "AskStanding": {},
-    "DialAgain": {},
     "Queued": {"behind": "a task"},
     "AskTeam": {"dataset": "d", "members": [["a", DIGEST]]},
     "Task": {"kind": "train", "body": b"body", "blobs": [[DIGEST, 300]], "following": [0], "terms": TERMS},
@@ -53,7 +52,14 @@ FIELDS = {
     "Opened": {"stream": 1, "opening": [b"seed", b"pads"]},
 }
 WIDENED_FIELDS = {
-    "Greeting": {"versions": [2], "release": "1.0", "run": b"r" * 16, "queues": True, "rounds": 5},
+    "Greeting": {
+        "versions": [2],
+        "release": "1.0",
+        "run": b"r" * 16,
+        "queues": True,
+        "rounds": 5,
+        "job": b"j",
+    },
     "Task": {
         "stream": 1,
         "kind": "score",
@@ -64,7 +70,7 @@ WIDENED_FIELDS = {
         "protocol": 2,
         "ring": RING,
     },
-    "Hello": {"version": 2, "release": "1.0", "holds": [], "hybrid_key": HYBRID_KEY, "dials_again": True},
+    "Hello": {"version": 2, "release": "1.0", "holds": [], "hybrid_key": HYBRID_KEY},
     "Standing": {"trusts": [], "min_workers": 3, "colluders": 2},
     "Ready": {"fields": [], "shares": None, "masked": MASKED},
 }

@@ -23,6 +23,7 @@ BOTH = {HUB: {"datasets": ["d"]}, "lab": {"datasets": ["d"]}}
 
 async def start(federation, coordinators, extra=(), **settings):
     make_members(federation.root, [HUB, "lab", *"abc", *extra])
+    coordinators = {name: {"sites": [*"abc"]} | terms for name, terms in coordinators.items()}
     for site in "abc":
         datasets = {"d": (train_rows(site), rows(4)), "e": train_rows(site)}
         await federation.add(site, None, **{"datasets": datasets, "coordinators": coordinators} | settings)
@@ -108,7 +109,7 @@ async def test_both_spend_one_budget(federation, tmp_path):
     make_members(tmp_path, [HUB, "lab", *"abc"])
     for site in "abc":
         source = {"loader": lambda: rows(200), "budget": {"epsilon": 1.3, "delta": 1e-5}}
-        await federation.add(site, source, coordinators=BOTH)
+        await federation.add(site, source, coordinators={n: t | {"sites": [*"abc"]} for n, t in BOTH.items()})
     config = fl.ModelConfig(model=network(), batch_size=100, privacy={"epsilon": 1.0})
 
     await fit(federation, HUB, config)
@@ -155,3 +156,16 @@ def test_rosters_say_which_members_belong_to_which_coordinator(tmp_path):
 
     assert members(HUB) == members(HUB, coordinators=BOTH) == {HUB, *"abc"}  # served or not, lab's stay out
     assert members("lab", coordinators=BOTH) == {"lab", *"abxy"}
+    (tmp_path / f"a/rosters/{HUB}.json").unlink()
+    with pytest.raises(fl.SetupError, match="does not say which are the sites of hub"):
+        members(HUB)
+
+
+async def test_a_team_is_told_only_to_a_coordinator_that_has_its_dataset_and_its_sites(federation):
+    terms = {HUB: {"datasets": ["d", "e"], "sites": [*"abcx"]}, "lab": {"datasets": ["e"]}}
+    await start(federation, terms, extra="x", policy={"strict": True})
+    trust, sites = TrustFolder(federation.root / "a")(), federation.workers["a"]._handler.sites
+    for dataset, names in (("d", "abc"), ("e", "abx")):
+        sites[HUB].pin_team(dataset, tuple((name, trust[name].key) for name in names), sites[HUB].rules())
+
+    assert [len(sites[name].info(dataset).team) for name in (HUB, "lab") for dataset in "de"] == [3, 3, 0, 0]

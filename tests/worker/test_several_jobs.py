@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 import secagg_fl as fl
+from secagg_fl.coordinator.fit import job
 from secagg_fl.local import make_members
 from secagg_fl.status import running
+from secagg_fl.transport.websocket import WebSocketLink
 from secagg_fl.worker import queue, worker
 from tests.cli.sites import free_address
-from tests.data.samples import three_tables
+from tests.data.samples import patients, saved, three_tables
 from tests.faults.relayed import full_batch, network, sites_by_round, train_rows
 from tests.federation import HUB, rows
 
@@ -268,3 +270,79 @@ async def test_a_worker_ends_once_a_task_has_ruined_its_device(federation, tmp_p
         await federation.fit(full_batch(network(), trainer="t"), rejoin_timeout=0)
     with pytest.raises(fl.JobError, match="cpu has stopped working"):
         await serving
+
+
+async def test_a_site_that_is_held_up_between_two_tasks_still_dials_for_a_second_job(federation, gate):
+    address = free_address()
+    await federation.start(SPLITS, connect=address, scorers={"gate": gate})
+
+    async def fit(config):
+        async with fl.Coordinator(federation.root / HUB, listen=address) as coordinator:
+            return await coordinator.fit(config, dataset="d", rounds=3)
+
+    first = asyncio.create_task(fit(full_batch(network(), scorer="gate")))
+    await until(gate.reached.is_set)  # the next round's task waits behind this one
+    second = asyncio.create_task(fit(full_batch(network())))
+    await until(lambda: [len(p.linked) for p in running(federation.root / HUB).values()] == [3, 3])
+    gate.opened.set()
+
+    assert sites_by_round((await first).history) == sites_by_round((await second).history) == ["abc"] * 3
+
+
+async def test_a_waiting_job_leaves_an_older_worker_to_the_running_one(federation, monkeypatch):
+    monkeypatch.setattr("secagg_fl.worker.session.__version__", "0.2.0")
+    monkeypatch.setattr(WebSocketLink, "when_asked_to_dial_again", lambda *_: None)
+    monkeypatch.setattr("secagg_fl.coordinator.port._TURN_SECONDS", 0.5)
+    address, jobs = free_address(), []
+    await federation.start(SPLITS, connect=address)
+
+    async def fit(**keys):
+        async with fl.Coordinator(federation.root / HUB, listen=address) as coordinator:
+            return await coordinator.fit(
+                full_batch(network()), dataset="d", rounds=2, rejoin_timeout=30, **keys
+            )
+
+    async def break_a_link(record):
+        if not jobs:
+            jobs.append(asyncio.create_task(fit()))
+            await until(
+                lambda: [p.is_listening for p in running(federation.root / HUB).values()] == [False, True]
+            )
+            federation.workers["a"]._handler.linked()[0].link.close()
+
+    assert sites_by_round((await fit(on_round=break_a_link)).history) == ["abc"] * 2
+    assert sites_by_round((await jobs[0]).history) == ["abc"] * 2
+
+
+async def test_all_folds_of_a_job_get_the_data_that_the_first_got(federation, tmp_path, monkeypatch):
+    await federation.start(three_tables(tmp_path))
+    keys = {"folds": 2, "rounds": 1}
+    alone, end = await federation.fit(fl.ModelConfig(model="linear"), **keys), job.Job._deliver
+
+    async def reload_and_deliver(running_job):
+        saved(patients(9, count=200), tmp_path / "a.csv")
+        await federation.workers["a"]._reload()
+        await end(running_job)
+
+    monkeypatch.setattr(job.Job, "_deliver", reload_and_deliver)
+    result = await federation.fit(fl.ModelConfig(model="linear"), **keys)
+
+    assert result.folds == alone.folds
+    assert_same_bytes(result, alone)
+    assert (await federation.fit(fl.ModelConfig(model="linear"))).history[0]["examples"] == 320
+
+
+async def test_a_run_with_no_link_is_listed_and_then_forgotten(relayed, monkeypatch):
+    def vanish(record):
+        relayed.relays["a"].cut()
+        raise ConnectionAbortedError
+
+    def phases():
+        return [job.phase for process in running(relayed.root / "a").values() for job in process.jobs]
+
+    await relayed.start("abc")
+    with pytest.raises(ConnectionAbortedError):
+        await relayed.fit(full_batch(network()), rounds=2, on_round=vanish)
+    await until(lambda: phases() == ["no link"])
+    monkeypatch.setattr("secagg_fl.worker.connection._REJOIN_SECONDS", 0)
+    await until(lambda: not phases())

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from secagg_fl.coordinator.federation.sites import Exclusion, RemoteSite
 from secagg_fl.errors import SetupError
@@ -16,6 +17,13 @@ from secagg_fl.version import __version__
 
 class TrustUnreadable(Exception):
     """The coordinator's trust/ cannot be read just now."""
+
+
+class OtherProcesses(NamedTuple):
+    """Those of this coordinator with which it shares its port."""
+
+    linked: frozenset[str] = frozenset()
+    has_earlier_job: bool = False
 
 
 class SiteRegistry:
@@ -32,14 +40,21 @@ class SiteRegistry:
         listening: bool,
         read_only: bool = False,
         rounds: int = 0,
-        linked_elsewhere: Callable[[], set[str]] = set,
+        job: bytes = b"",
+        other_processes: Callable[[], OtherProcesses] = OtherProcesses,
     ) -> None:
         self.changed = asyncio.Event()  # set when a site comes, goes or fails; whoever waits clears it
         self.run, self._own_name, self._trust, self._listening = run, own_name, trust, listening
-        self.linked_elsewhere = linked_elsewhere  # to another process, with which this one shares its port
+        self._other_processes = other_processes
         versions = (protocol,) if protocol else (1, 2)
         self._greeting = m.Greeting(
-            versions=versions, release=__version__, run=run, read_only=read_only, queues=True, rounds=rounds
+            versions=versions,
+            release=__version__,
+            run=run,
+            read_only=read_only,
+            queues=True,
+            rounds=rounds,
+            job=job,
         )
         self._trusted = trust()
         self._labels = list(addresses)  # each becomes a name once its site has answered
@@ -61,6 +76,9 @@ class SiteRegistry:
             site = await _greet(link, self._greeting)
             if isinstance(site, ConnectFailure):
                 self._note(name, site)
+                return False
+            if link.place is None and site.is_older_than(0, 3) and self._other_processes().has_earlier_job:
+                self._note(name, ConnectFailure("it takes one job at a time, and an earlier one is running"))
                 return False
             self._enrol(site)
             loss = await asyncio.shield(link.lost)
@@ -112,6 +130,9 @@ class SiteRegistry:
         """A site that has refused may be mended and dial again, so these are not left out."""
         dialled, linked = set(self._labels), {site.name for site in self.linked()}
         return [name for name in self.expected() if name not in dialled and name not in linked]
+
+    def linked_elsewhere(self) -> frozenset[str]:
+        return self._other_processes().linked
 
     def has_linked(self, name: str) -> bool:
         return name in self._once_linked

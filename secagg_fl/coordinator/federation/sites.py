@@ -78,8 +78,7 @@ class RemoteSite:
         self.task_seconds = 0.0  # of its latest task, and how that was refused
         self.refusal: Exclusion | None = None
         self.queued_behind: str | None = None
-        self._holds, self._dials_again = frozenset(hello.holds), hello.dials_again
-        self._repeated = RepeatedPart()
+        self._holds, self._repeated = frozenset(hello.holds), RepeatedPart()
         self._sending, self._receiving, self._working = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
         self._unread: dict[int, deque[m.Message]] = {stream: deque() for stream in m.STREAMS}
 
@@ -129,10 +128,6 @@ class RemoteSite:
             status.colluders,
         )
         self.has_fresh_status = True
-
-    async def dial_again(self) -> None:
-        if self._dials_again and not self._sending.locked():  # or it is asked next time
-            await outcome_of(self._send(m.DialAgain().encode()))
 
     async def run(self, task: m.RunTask, blobs: Sequence[Blob], waiting: Waiting) -> m.Ready:
         following, metrics = lacking(blobs, self._holds), METRICS in self.discloses

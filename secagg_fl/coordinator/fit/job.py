@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -86,6 +87,7 @@ async def fit(
 ) -> Result:
     if not isinstance(config, ModelConfig):
         raise SetupError(f"`config` should be a ModelConfig(model=...), not a {type(config).__name__}")
+    server.job = secrets.token_bytes(16) if settings.folds else b""
     if not settings.folds:
         return await _fit(server, config, settings, callbacks, show_progress)
     if config.privacy:
