@@ -5,6 +5,7 @@ import asyncio
 from secagg_fl.coordinator.federation.dispatch import TaskSpec
 from secagg_fl.coordinator.federation.query_runner import QueryRunner, schemas_of
 from secagg_fl.coordinator.federation.sites import Exclusion, Failures
+from secagg_fl.coordinator.progress import ProgressDisplay
 from secagg_fl.errors import SetupError
 from secagg_fl.protocol.refusal import Code
 from secagg_fl.tasks.request import Request, TaskKind
@@ -12,6 +13,19 @@ from secagg_fl.text import by_reason
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 20.0  # seconds; each asking is a line in the site's audit log
 _TOO_OLD = "its secagg-fl is too old for a job that selects rows or columns; upgrade it"
+
+
+class ApprovalPauses:
+    """The pauses between two askings for an approval. The first says who is waited for."""
+
+    def __init__(self, progress: ProgressDisplay) -> None:
+        self._progress, self._pause = progress, _FIRST_PAUSE
+
+    async def sleep(self, waiting: Failures, seconds_left: float) -> None:
+        if self._pause == _FIRST_PAUSE:
+            self._progress.warn(f"waiting up to {seconds_left:.0f} s for approval{by_reason(waiting)}")
+        await asyncio.sleep(min(self._pause, seconds_left))
+        self._pause = min(1.5 * self._pause, _LONGEST_PAUSE)
 
 
 async def propose_selection(runner: QueryRunner) -> None:
@@ -45,7 +59,7 @@ async def _wait_for_approvals(runner: QueryRunner) -> Failures:
     federation, clock = runner.federation, asyncio.get_running_loop().time
     settings, asked, refusals = federation.settings, runner.sites, Failures()
     task = TaskSpec(TaskKind.SELECT, Request(dataset=settings.dataset, round=1, seed=0, config={}, turns={}))
-    deadline, pause = clock() + settings.rejoin_timeout, _FIRST_PAUSE
+    deadline, pauses = clock() + settings.rejoin_timeout, ApprovalPauses(federation.progress)
     while True:
         failures = (await federation.run(task, asked)).failures
         waiting = {name: why for name, why in failures.items() if why.code is Code.STUDY_NOT_APPROVED}
@@ -55,9 +69,5 @@ async def _wait_for_approvals(runner: QueryRunner) -> Failures:
             deadline = min(deadline, clock() + settings.join_timeout)
         if not waiting or could_join < federation.needed or clock() >= deadline:
             return refusals | waiting
-        if pause == _FIRST_PAUSE:
-            federation.progress.warn(
-                f"waiting up to {deadline - clock():.0f} s for approval{by_reason(waiting)}"
-            )
-        await asyncio.sleep(min(pause, deadline - clock()))
-        asked, pause = [site for site in asked if site.name in waiting], min(1.5 * pause, _LONGEST_PAUSE)
+        await pauses.sleep(waiting, deadline - clock())
+        asked = [site for site in asked if site.name in waiting]

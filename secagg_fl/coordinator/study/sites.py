@@ -8,6 +8,7 @@ from secagg_fl.coordinator.federation.dispatch import TaskSpec
 from secagg_fl.coordinator.federation.federation import Federation
 from secagg_fl.coordinator.federation.registry import TrustUnreadable
 from secagg_fl.coordinator.federation.secure_sum import SumFailed
+from secagg_fl.coordinator.federation.selecting import ApprovalPauses
 from secagg_fl.coordinator.federation.sites import Exclusion, Failures, RemoteSite
 from secagg_fl.errors import JobError
 from secagg_fl.protocol.refusal import Code
@@ -18,7 +19,7 @@ from secagg_fl.tasks.query import read
 from secagg_fl.tasks.request import Request, TaskKind
 from secagg_fl.text import by_reason
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 20.0  # seconds; each asking is a line in a site's audit log
+_PAUSE = 0.25  # seconds between two looks for a site that has left
 _ATTEMPTS = 3  # of one step
 _ELSE = "A study needs all of its sites. To run it with others, name them in `sites`"
 
@@ -46,21 +47,16 @@ class FixedSites:
 
     async def propose(self, study: Study) -> None:
         """Returns once every site's operator has approved it."""
-        deadline, pause = self._clock() + self._federation.settings.rejoin_timeout, _FIRST_PAUSE
-        while failures := (
-            await self._federation.run(self._spec(StudyTask(study=study)), self._sites)
-        ).failures:
+        federation, spec = self._federation, self._spec(StudyTask(study=study))
+        deadline = self._clock() + federation.settings.rejoin_timeout
+        pauses = ApprovalPauses(federation.progress)
+        while failures := (await federation.run(spec, self._sites)).failures:
             if any(why.code not in (None, Code.STUDY_NOT_APPROVED) for why in failures.values()):
                 raise JobError(f"some sites decline the study. {_ELSE}{by_reason(failures)}")
             if (left := deadline - self._clock()) <= 0:
                 raise JobError(f"the study is not approved yet. Run it again once it is{by_reason(failures)}")
-            if pause == _FIRST_PAUSE:
-                self._federation.progress.warn(
-                    f"waiting up to {left:.0f} s for approval{by_reason(failures)}"
-                )
-            await asyncio.sleep(min(pause, left))
+            await pauses.sleep(failures, left)
             await self._wait_for(study.sites, deadline - self._clock())
-            pause = min(1.5 * pause, _LONGEST_PAUSE)
 
     async def ask(self, study: Study, step: StudyStep[Any]) -> list[int]:
         spec = self._spec(StudyTask.of(study, step), [QUERY_PREFIX + field for field in step.fields])
@@ -104,7 +100,7 @@ class FixedSites:
             if missing and self._clock() > began + 1 and not is_announced:
                 self._federation.progress.warn(f"waiting up to {seconds:.0f} s for{by_reason(missing)}")
                 is_announced = True
-            await asyncio.sleep(_FIRST_PAUSE if missing else 0)
+            await asyncio.sleep(_PAUSE if missing else 0)
 
 
 def _declines(site: RemoteSite) -> str | None:
