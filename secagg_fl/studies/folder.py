@@ -39,16 +39,18 @@ def write_study(out: Path, report: StudyReport) -> None:
 
 
 def _files(report: StudyReport) -> Iterator[tuple[str, str]]:
-    yield _csv(flow_of(report.findings, report.not_selected))
+    flow, parts = flow_of(report.findings, report.not_selected), {}
+    yield _csv(flow)
     for analysis, found in report.done():
-        yield from map(_csv, tables_of(analysis, found))
-        if figure := figure_of(analysis, found):
+        parts[analysis.name] = tables, figure = tables_of(analysis, found), figure_of(analysis, found)
+        yield from map(_csv, tables)
+        if figure:
             yield f"{analysis.name}.svg", template("study_figure.svg").render(figure=figure, is_file=True)
         if isinstance(analysis, Glm | Cox):
             model = FittedModel.of(analysis, found, report.selection, report.dates)
             yield analysis.name + SUFFIX, json.dumps(model.to_plain(), indent=1)
     yield "study.json", json.dumps({"format": 1, "analyses": report.findings}, indent=1)
-    yield PAGE, report.page()
+    yield PAGE, report.page(flow, parts)
 
 
 def _csv(table: Table) -> tuple[str, str]:

@@ -1,6 +1,6 @@
 """study.html: a study on one page, with a paragraph on its methods."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from secagg_fl.data.expressions import in_words
@@ -8,11 +8,10 @@ from secagg_fl.data.selection import Selection
 from secagg_fl.runs.report import template
 from secagg_fl.studies.base import SMALL, Findings
 from secagg_fl.studies.cox import Cox
-from secagg_fl.studies.figures import figure_of
 from secagg_fl.studies.glm import Glm
 from secagg_fl.studies.study import AnyAnalysis, Study
 from secagg_fl.studies.table1 import Table1
-from secagg_fl.studies.tables import flow_of, tables_of
+from secagg_fl.studies.tables import Table
 from secagg_fl.version import __version__
 
 
@@ -31,13 +30,11 @@ class StudyReport(NamedTuple):
         each = ((analysis, self.findings[analysis.name]) for analysis in self.study.analyses)
         return [(analysis, found) for analysis, found in each if "error" not in found]
 
-    def page(self) -> str:
+    def page(self, flow: Table, parts: Mapping[str, object]) -> str:
+        """`parts` has the tables and the figure of each analysis that is done."""
+        methods = " ".join(dict.fromkeys(self._methods()))
         return template("study.html").render(
-            report=self,
-            version=__version__,
-            flow=flow_of(self.findings, self.not_selected),
-            parts={a.name: (tables_of(a, found), figure_of(a, found)) for a, found in self.done()},
-            methods=" ".join(dict.fromkeys(self._methods())),
+            report=self, version=__version__, flow=flow, parts=parts, methods=methods
         )
 
     def _methods(self) -> Iterator[str]:
