@@ -11,16 +11,16 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from secagg_fl.errors import SetupError
 from secagg_fl.files import read_text
 from secagg_fl.limits import read_small
+from secagg_fl.protocol.parameters import sha256
 from secagg_fl.text import os_reason
 
 KEY_FILE = "identity.key"
-MAX_CERTIFICATE_BYTES = 2**20
 NOT_A_CERTIFICATE = (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion)
 # Valid for all time, so that neither expiry nor a wrong clock ever stops a federation.
 _VALID_FROM = datetime.datetime(1970, 1, 2, tzinfo=datetime.UTC)
@@ -43,9 +43,7 @@ class Member:
 
     @property
     def fingerprint(self) -> str:
-        digest = hashes.Hash(hashes.SHA256())
-        digest.update(self.key)
-        return digest.finalize()[:20].hex(":", 2)
+        return sha256(self.key)[:20].hex(":", 2)
 
 
 @dataclass(frozen=True)
@@ -100,17 +98,16 @@ def certify(key: Ed25519PrivateKey, name: str) -> Member:
     return Member(name, public.public_bytes_raw(), certificate.public_bytes(serialization.Encoding.PEM))
 
 
-def read_small_text(path: Path, most_bytes: int, what: str) -> str:
+def read_regular_file(path: Path, what: str) -> str:
+    """Never a pipe, which could keep a worker waiting for ever."""
     if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (it never raises)
         raise SetupError(f"cannot read {path}: it is not a file. Name the file of {what}.")
-    if os.path.exists(path) and path.stat().st_size > most_bytes:  # noqa: PTH110
-        raise SetupError(f"{path} is not {what}: it is larger than {most_bytes >> 20} MiB. Check the path.")
     return read_text(path)
 
 
 def read_member(path: Path) -> Member:
     try:
-        return parse_certificate(read_small_text(path, MAX_CERTIFICATE_BYTES, "a certificate"))
+        return parse_certificate(read_regular_file(path, "a certificate"))
     except NOT_A_CERTIFICATE as error:
         if not path.is_file():
             raise

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Annotated, Self
 
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from pydantic import Field
 
 from secagg_fl.errors import SetupError
 from secagg_fl.files import explaining_os_errors, replacing
+from secagg_fl.protocol.parameters import sha256
 from secagg_fl.settings import Settings, blaming
 from secagg_fl.transport.address import Address, DialAddress
 from secagg_fl.transport.identity import (
@@ -28,11 +28,11 @@ from secagg_fl.transport.identity import (
     Identity,
     Member,
     parse_certificate,
-    read_small_text,
+    read_regular_file,
     refuse_confusable,
 )
 
-MAX_MEMBERS, MAX_SERIAL, MAX_ROSTER_BYTES = 10_000, 10**9, 2**24
+MAX_MEMBERS, MAX_SERIAL = 10_000, 10**9
 _FORMAT = 1
 _BEGIN, _END = "BEGIN SECAGG-FL ROSTER", "END SECAGG-FL ROSTER"
 
@@ -70,9 +70,7 @@ class Roster:
     @property
     def fingerprint(self) -> str:
         # Longer than a member's: a coordinator could search for two rosters that share one.
-        digest = hashes.Hash(hashes.SHA256())
-        digest.update(self._content())
-        return digest.finalize()[:24].hex(":", 2)
+        return sha256(self._content())[:24].hex(":", 2)
 
     def as_json(self) -> bytes:
         return json.dumps(self._fields() | {"signature": self.signature.hex()}, indent=1).encode()
@@ -100,7 +98,7 @@ class Roster:
 
 def read_roster(path: Path) -> Roster:
     """The message around it, its line breaks and any marks of quoting do not count."""
-    text = read_small_text(path, MAX_ROSTER_BYTES, "a roster")
+    text = read_regular_file(path, "a roster")
     parts = re.split(_BEGIN.replace(" ", r"[\s>]+"), text)[1:]
     end = re.compile(_END.replace(" ", r"[\s>]+"))
     blocks = {re.sub(r"[^A-Za-z0-9+/]", "", end.split(part, 1)[0]) for part in parts}
@@ -166,7 +164,7 @@ def joined_members(member_folder: Path) -> Mapping[str, frozenset[str]]:
 
 @lru_cache(maxsize=64)
 def _read_joined(file: Path, _stamp: object) -> Roster:
-    text = read_small_text(file, MAX_ROSTER_BYTES, "a roster")
+    text = read_regular_file(file, "a roster")
     roster = _parse(text, file, "Delete it, and run `secagg-fl join` or `secagg-fl roster` again.")
     if unicodedata.normalize("NFC", file.stem) != unicodedata.normalize("NFC", roster.coordinator):
         raise SetupError(f"{file} is a copy of a roster of {roster.coordinator}. Move it out of that folder.")

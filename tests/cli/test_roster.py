@@ -1,6 +1,7 @@
 import base64
 import hashlib
 import json
+import os
 import shutil
 import textwrap
 from dataclasses import replace
@@ -185,7 +186,12 @@ def test_a_huge_file_is_not_read(first):
     with Path("huge").open("wb") as file:
         file.truncate(2**24 + 1)
     assert_refused(cli("join", "a", "huge"), "larger than 16 MiB")
-    assert_refused(cli("roster", "hub", "huge"), "larger than 1 MiB")
+    assert_refused(cli("roster", "hub", "huge"), "larger than 16 MiB")
+
+
+def test_only_a_regular_file_is_read(first):
+    assert_refused(cli("join", "a", os.devnull), "it is not a file")
+    assert_refused(cli("trust", "a", os.devnull), "it is not a file")
 
 
 def test_joined_members_follows_the_folder(first):
