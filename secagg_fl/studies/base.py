@@ -283,13 +283,18 @@ def groups_of(view: StudyView, by: str | None, groups: Sequence[str]) -> Array:
 
 
 def large_groups(
-    by: str | None, groups: Sequence[str], sizes: Array
+    by: str | None, groups: Sequence[str], sizes: Array, has_ungrouped: bool
 ) -> tuple[list[str], list[int], list[str]]:
-    """The names to publish, with "all" first; those groups' places; and a warning if one is left out."""
+    """The names to publish, with "all" first; those groups' places; and warnings of rows left out."""
     if not (kept := np.flatnonzero(sizes >= SMALL).tolist()):
         raise AnalysisFailed(f"no group has {SMALL} rows. Choose another `by`.")
     if by is None:
         return ["all"], kept, []
     names = [f"{by} = {name}" if name.lower() == "all" else name for name in (groups[n] for n in kept)]
-    warning = f"a group of {ticked(by)} has fewer than {SMALL} rows, and is left out of every figure"
-    return ["all", *names], kept, [warning] * bool(sizes.sum() > sizes[kept].sum())
+    small = f"a group of {ticked(by)} has fewer than {SMALL} rows, and is left out of every figure"
+    ungrouped = (
+        f"rows are left out of every figure whose {ticked(by)} is missing, is rare at every site, or is not "
+        "listed. To keep a rare group, list every category under `categories`"
+    )
+    has_small = bool(sizes.sum() > sizes[kept].sum())
+    return ["all", *names], kept, [ungrouped] * has_ungrouped + [small] * has_small

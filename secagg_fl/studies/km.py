@@ -29,8 +29,8 @@ from secagg_fl.studies.suppression import suppressed
 _TICKS = 6  # times at which the numbers at risk are given
 
 
-class TimesStep(StudyStep[tuple[Array, bool, bool]]):
-    """The counts by group, event and time; and whether some time is beyond them, or below 0."""
+class TimesStep(StudyStep[tuple[Array, bool, bool, bool]]):
+    """The counts by group, event and time; and whether a row is later, below 0, or in no group."""
 
     topic = "times"
     what = "for each group and each step of time, how many of its rows had the event or were censored"
@@ -39,7 +39,7 @@ class TimesStep(StudyStep[tuple[Array, bool, bool]]):
 
     @property
     def size(self) -> int:
-        return 2 + 2 * len(self.groups) * self.times
+        return 3 + 2 * len(self.groups) * self.times
 
     def at_site(self, view: StudyView) -> list[int]:
         km = self.analysis
@@ -53,15 +53,15 @@ class TimesStep(StudyStep[tuple[Array, bool, bool]]):
         with np.errstate(over="ignore"):  # rounded, since 1.1 / 0.1 is a hair over 11
             place = np.ceil(np.round(np.maximum(time[keep], 0) / km.step, 9))
         cell = (2 * group[keep] + (event[keep] == 1)) * self.times + np.minimum(place, self.times - 1)
-        flags = bool((place >= self.times).any()), bool((time[keep] < 0).any())
+        flags = bool((place >= self.times).any()), bool((time[keep] < 0).any()), bool((group < 0).any())
         return [
             *map(union.blinded_flag, flags),
-            *np.bincount(cell.astype(int), minlength=self.size - 2).tolist(),
+            *np.bincount(cell.astype(int), minlength=self.size - 3).tolist(),
         ]
 
-    def decode(self, total: Sequence[int]) -> tuple[Array, bool, bool]:
-        counts = np.array(total[2:]).reshape(len(self.groups), 2, self.times)
-        return counts, union.any_flag(total[0]), union.any_flag(total[1])
+    def decode(self, total: Sequence[int]) -> tuple[Array, bool, bool, bool]:
+        counts = np.array(total[3:]).reshape(len(self.groups), 2, self.times)
+        return counts, union.any_flag(total[0]), union.any_flag(total[1]), union.any_flag(total[2])
 
 
 class KaplanMeier(Analysis):
@@ -90,15 +90,15 @@ class KaplanMeier(Analysis):
         survey.require_numbers(self.time)
         survey.require_numbers(self.event, binary=True)
         groups = survey.groups(self.by)
-        most = (MAX_FIELDS - 2) // (2 * len(groups))
+        most = (MAX_FIELDS - 3) // (2 * len(groups))
         for times in sorted({min(size, most) for size in (128, 512, 2048, most)}):
             step = TimesStep(analysis=self, groups=groups, times=times)
-            counts, has_later, has_negative = await sites.sum(step)
+            counts, has_later, has_negative, has_ungrouped = await sites.sum(step)
             if not has_later:
                 break
         else:
             raise AnalysisFailed(f"{ticked(self.time)} spans over {most} steps. Raise `step`.")
-        names, kept, warnings = large_groups(self.by, groups, counts.sum((1, 2)))
+        names, kept, warnings = large_groups(self.by, groups, counts.sum((1, 2)), has_ungrouped)
         counts = counts[kept][..., : np.flatnonzero(counts[kept].sum((0, 1)))[-1] + 1]
         if not counts[:, 1].any():
             raise AnalysisFailed(f"no events: {ticked(self.event)} is 0 in every complete row. Check it.")

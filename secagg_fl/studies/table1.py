@@ -107,7 +107,7 @@ class Table1(Analysis):
         sums = await sites.sum(SummaryStep(analysis=self, groups=groups, levels=levels))
         first = self.columns[0].column
         sizes = np.array([sum(each if first in levels else each[:2]) for each in sums[first]])
-        names, kept, warnings = large_groups(self.by, groups, sizes)
+        names, kept, warnings = large_groups(self.by, groups, sizes, int(sizes.sum()) < survey.rows)
         sizes, columns, samples = sizes[kept], {}, dict[tuple[int, int], Sample]()
         for place, variable in enumerate(self.columns):
             own = [sums[variable.column][group] for group in kept]

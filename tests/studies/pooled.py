@@ -48,7 +48,7 @@ def views_of(frame, folder, listed=None):
     return [StudyView(each, True, 5, 10, listed or {}) for each in splits]
 
 
-async def analyse(analysis, frame, folder, listed=None, asked=None):
+async def analyse(analysis, frame, folder, listed=None):
     """Each step goes through its plain form, as it does on its way to a site."""
     views, study = views_of(frame, folder, listed), Study(sites=("a", "b", "c"), analyses=(analysis,))
 
@@ -56,8 +56,6 @@ async def analyse(analysis, frame, folder, listed=None, asked=None):
         received = StudyTask.received(StudyTask.of(study, step).to_plain()).step()
         answers = [received.compute(view) for view in views]
         assert {len(answer) for answer in answers} == {step.size}
-        if asked is not None:
-            asked.append(step)
         return [sum(each) for each in zip(*answers, strict=True)]
 
     return await analysis.run(StudySites(ask, listed or {}, False))

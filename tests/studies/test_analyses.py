@@ -129,6 +129,24 @@ async def test_a_category_that_is_rare_everywhere_counts_only_if_it_is_listed(tm
     assert (found["rows"], found["levels"], found["warnings"]) == (600, {"arm": ("c", "rare", "a", "b")}, [])
 
 
+@pytest.mark.parametrize("arm", [None, "rare"])
+@pytest.mark.parametrize(
+    "analysis", [table1(["T"], "arm"), KaplanMeier(name="x", time="T", event="E", step=1, by="arm")]
+)
+async def test_rows_in_no_group_are_warned_of(analysis, arm, tmp_path):
+    frame = FRAME.copy()
+    frame.loc[10:15, "T"] = np.nan  # km leaves these out too, but not for their group
+    whole = await analyse(analysis, frame, tmp_path)
+    assert whole["warnings"] == []
+    frame.loc[:5, "arm"] = arm
+    found = await analyse(analysis, frame, tmp_path)
+    assert found["left_out"] == whole["left_out"] + 6
+    (warning,) = found["warnings"]
+    assert "whose `arm` is missing, is rare at every site" in warning
+    listed = await analyse(analysis, frame, tmp_path, {"arm": ("a", "b", "c", "rare")})
+    assert listed["warnings"] == ([] if arm else [warning])
+
+
 @pytest.mark.parametrize("ridge", [0.0, 0.1])
 async def test_cox_equals_lifelines(ridge, tmp_path):
     found = await analyse(cox("age + sex + arm + years", ridge), FRAME, tmp_path)
