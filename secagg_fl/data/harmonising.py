@@ -40,7 +40,7 @@ def as_in_the_file(source: Source) -> Source:
 
 def harmonised(rows: Rows, source: Source, is_test: bool = False) -> Rows:
     """Before the split, so that a row's side does not depend on how its site wrote it."""
-    read = {name or rows.label_name or "": column for name, column in rows.columns.items()}
+    read = rows.by_name
     unread = {source.rename.get(name, name) for name in (*source.ignore, source.group or "")}
     require_names(rows.path, "rename", [old for old, new in source.rename.items() if new not in unread], read)
     columns = {source.rename.get(name, name): column for name, column in read.items()}

@@ -227,7 +227,7 @@ def _chosen(rows: Rows, selection: Selection, inputs: list[str]) -> Rows:
 
 
 def _of_right_types(rows: Rows, selection: Selection) -> Rows:
-    columns = {name or rows.label_name or "": column for name, column in rows.columns.items()}
+    columns = rows.by_name
     needed = {name: kind for name, kind in selection.needed_types(rows.dates).items() if name in columns}
     if odd := of_another_type(needed, columns):
         raise SetupError(

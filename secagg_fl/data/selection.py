@@ -114,7 +114,7 @@ class Selection(Document):
 
     def with_derived(self, rows: Rows) -> dict[str, Column]:
         """All columns by name, the label's too. New rows to predict may lack what only the label needs."""
-        columns = {name or rows.label_name or LABEL: column for name, column in rows.columns.items()}
+        columns = rows.by_name
         for name, expression in self.derive:
             if columns.keys() >= set(columns_in(expression)):
                 columns[name] = evaluate(expression, columns, len(rows))

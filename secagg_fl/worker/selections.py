@@ -51,7 +51,7 @@ class Selections:
             self._latest = None
             schema = whole.schema()
             needed, has_budget = checked_types(selection, schema), dataset in self._site.resources.budgets
-            own = {name or schema.label or "": column for name, column in whole.train.columns.items()}
+            own = whole.train.by_name
             if (odd := of_another_type(needed, own)) and not has_budget:
                 raise Refusal(Code.COLUMN_TYPE, odd[:60])
             if odd:

@@ -162,6 +162,11 @@ class Rows:
         return sorted(name for name in self.columns if name != LABEL)
 
     @property
+    def by_name(self) -> dict[str, Column]:
+        """The columns, with the label under its own name."""
+        return {name or self.label_name or LABEL: column for name, column in self.columns.items()}
+
+    @property
     def dates(self) -> tuple[str, ...]:
         return tuple(name for name in self.features if self.columns[name].is_date)
 
