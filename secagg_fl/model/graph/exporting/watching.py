@@ -18,7 +18,7 @@ from secagg_fl.model.graph.exporting.arguments import Arguments
 from secagg_fl.model.graph.tracing.python_state import Snapshot, reachable
 from secagg_fl.model.graph.tracing.refusal import Untraceable, is_library, is_ours, users_line
 from secagg_fl.model.graph.tracing.shadows import NOT_TORCHS_RANDOMNESS, no_custom_gradients
-from secagg_fl.model.graph.tracing.tracer import owner_of, start_of_forward
+from secagg_fl.model.graph.tracing.tracer import changes_state, start_of_forward
 
 _OWN_GRADIENT = (
     "forward calls a custom autograd.Function, whose backward is code (use torch's operations and detach(): "
@@ -54,10 +54,7 @@ def check_forward(model: nn.Module, arguments: Arguments) -> None:
     now = _numbers(spaces, model)
     changed = before.first_change(same=_same_but_for_tensors)
     if changed := changed or next((name for name, value in numbers.items() if now.get(name) != value), None):
-        raise Untraceable(
-            f"{start_of_forward(owner_of(model, changed))}forward changes '{changed}', and Python state does "
-            "not travel (update a buffer in place, as with .copy_())"
-        )
+        raise changes_state(model, changed)
 
 
 @contextmanager

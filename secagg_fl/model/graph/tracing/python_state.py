@@ -45,17 +45,16 @@ def contents(value: Any) -> dict[Any, Any]:
     return dict(vars(value)) if is_record(value) else {}
 
 
-def reachable(start: Any, path: str = "", enter_modules: bool = True) -> Iterator[tuple[str, Any]]:
+def reachable(start: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each object that can be reached from `start`, once, with a path to it."""
     pending, seen = deque([(path, start)]), {id(start)}
     while pending:
         path, value = pending.popleft()
         yield path, value
-        if enter_modules or not issubclass(type(value), nn.Module):
-            for key, item in contents(value).items():
-                if type(item) not in _ATOMS and id(item) not in seen:
-                    seen.add(id(item))
-                    pending.append((_path_to(path, key), item))
+        for key, item in contents(value).items():
+            if type(item) not in _ATOMS and id(item) not in seen:
+                seen.add(id(item))
+                pending.append((_path_to(path, key), item))
 
 
 def _path_to(path: str, key: object) -> str:

@@ -167,10 +167,7 @@ def _run(inventory: Inventory, modes: tuple[bool, ...], grad: bool) -> _Run:
                 output = _run_forward(root, arguments, recorder)
         recorder.check()
         if changed := before.first_change():
-            raise Untraceable(
-                f"{start_of_forward(owner_of(model, changed))}forward changes '{changed}', and Python "
-                "state does not travel (update a buffer in place, as with .copy_())"
-            )
+            raise changes_state(model, changed)
     except Exception as error:
         recorder.check()
         line = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
@@ -237,15 +234,18 @@ def _with_constants(inventory: Inventory, first: _Run, second: _Run) -> Program:
     return first.program._replace(nodes=nodes)
 
 
-def owner_of(model: nn.Module, path: str) -> nn.Module:
-    """The innermost module along an attribute's path that has a forward of the user's."""
+def changes_state(model: nn.Module, path: str) -> Untraceable:
+    """It points to the innermost module along the attribute's path that has a forward of the user's."""
     owner: Any = model
     for name in path.split("."):
         if (owner := owner._modules.get(name)) is None:
             break
         if not type(owner).forward.__module__.startswith("torch."):
             model = owner
-    return model
+    return Untraceable(
+        f"{start_of_forward(model)}forward changes '{path}', and Python state does not travel "
+        "(update a buffer in place, as with .copy_())"
+    )
 
 
 def start_of_forward(module: nn.Module) -> str:
