@@ -1,7 +1,7 @@
 """A study as it travels: all that a site's operator approves, beside the selection of rows."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -9,7 +9,7 @@ from secagg_fl.data.schema import Text
 from secagg_fl.protocol.parameters import MIN_SITES
 from secagg_fl.protocol.refusal import Code, Refusal
 from secagg_fl.settings import Name, Whole
-from secagg_fl.studies.base import COMMON_STEPS, MAX_LEVELS, StudyStep
+from secagg_fl.studies.base import COMMON_STEPS, MAX_LEVELS, StudyStep, StudyView
 from secagg_fl.studies.cox import Cox
 from secagg_fl.studies.glm import Glm
 from secagg_fl.studies.km import KaplanMeier
@@ -80,3 +80,11 @@ class StudyTask(Document):
             for kind in (kind for kind in analysis.steps if kind.topic == self.topic):
                 return kind.received(self.parameters | {"analysis": analysis})
         raise Refusal(Code.MALFORMED, detail="The study has no such step.")
+
+
+class AdmittedStep(NamedTuple):
+    """A StudyTask that its site has approved, counted and recorded."""
+
+    step: StudyStep[Any] | None
+    view: StudyView
+    sites: frozenset[str]

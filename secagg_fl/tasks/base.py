@@ -23,7 +23,7 @@ from secagg_fl.privacy.release import Release
 from secagg_fl.protocol.contribution import Contribution
 from secagg_fl.runs.site_folder import RunStore
 from secagg_fl.strategies.base import LocalUpdate
-from secagg_fl.studies.base import StudyView
+from secagg_fl.studies.study import AdmittedStep
 from secagg_fl.tasks.request import Request
 from secagg_fl.training.task import Task
 from secagg_fl.transport.blobs import Blob
@@ -59,7 +59,7 @@ class TaskContext:
     outbox: deque[Point] | None  # for curves that the coordinator may see
     log: logging.Logger
     relayed: dict[int, Contribution]  # by round; it lasts as long as the session
-    study_view: StudyView | None = None  # for a step of a study
+    study_step: AdmittedStep | None = None
     # These are set only for a task that needs a model.
     own_code: Callable[..., Any] | None = None  # the trainer or scorer that the job names
     own_update: type[LocalUpdate] | None = None

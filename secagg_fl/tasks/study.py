@@ -6,7 +6,6 @@ from secagg_fl.model.state import prefixed
 from secagg_fl.privacy.release import Release
 from secagg_fl.protocol.contribution import Contribution
 from secagg_fl.protocol.thresholds import QUERY_PREFIX
-from secagg_fl.studies.study import StudyTask
 from secagg_fl.tasks.base import Answer, TaskContext, TaskHandler
 from secagg_fl.tasks.request import Request
 
@@ -18,9 +17,9 @@ class RunStudyStep(TaskHandler):
         return [Release.STUDY]
 
     def run(self, context: TaskContext) -> Answer:
-        task = StudyTask.received(context.request.query)
-        if (step := task.step()) is None:
+        assert context.study_step is not None
+        step, view, sites = context.study_step
+        if step is None:
             return Answer()
-        assert context.study_view is not None
-        numbers = dict(zip(step.fields, step.compute(context.study_view), strict=True))
-        return Answer(Contribution(prefixed(QUERY_PREFIX, numbers), sites=frozenset(task.study.sites)))
+        numbers = dict(zip(step.fields, step.compute(view), strict=True))
+        return Answer(Contribution(prefixed(QUERY_PREFIX, numbers), sites=sites))

@@ -170,10 +170,10 @@ class Executor:
         allowed, whole = admit(site, handler, request, config), resources.datasets[request.dataset]
         study_id: str | None
         if isinstance(handler, RunStudyStep):
-            study_view, study_id = self._study_steps.admit(request)
-            rows = study_view.splits
+            study_step, study_id = self._study_steps.admit(request)
+            rows = study_step.view.splits
         else:
-            study_view, (rows, study_id) = None, self._selections.rows_for(request)
+            study_step, (rows, study_id) = None, self._selections.rows_for(request)
         seed = derive_seed(request.seed, request.round, site.name)
         is_by_person = (config.privacy or {}).get("unit") == "person"
         counted = whole if request.dataset in resources.budgets else rows  # only that number is public
@@ -199,7 +199,7 @@ class Executor:
             outbox=outbox if Release.OWN_METRICS in allowed else None,
             log=site.log,
             relayed=self._relayed,
-            study_view=study_view,
+            study_step=study_step,
         )
         return context, study_id
 

@@ -6,7 +6,7 @@ from secagg_fl.data.selection import Selection
 from secagg_fl.protocol.parameters import pack, sha256
 from secagg_fl.protocol.refusal import Code, Refusal, require
 from secagg_fl.studies.base import StudyView
-from secagg_fl.studies.study import Study, StudyTask
+from secagg_fl.studies.study import AdmittedStep, Study, StudyTask
 from secagg_fl.tasks.request import Request
 from secagg_fl.text import os_reason
 from secagg_fl.worker.approvals import SHORT_ID
@@ -21,7 +21,7 @@ class StudySteps:
         self._site, self._selections, self._record = site, selections, record
         self._latest: tuple[str, StudyView] | None = None
 
-    def admit(self, request: Request) -> tuple[StudyView, str]:
+    def admit(self, request: Request) -> tuple[AdmittedStep, str]:
         """With the id of the study."""
         site, task = self._site, StudyTask.received(request.query)
         study, step = task.study, task.step()
@@ -52,7 +52,7 @@ class StudySteps:
                 rows, study.split == "all", policy.min_category_rows, policy.min_rows, study.listed
             )
             self._latest = study_id, view
-        return self._latest[1], study_id
+        return AdmittedStep(step, self._latest[1], frozenset(study.sites)), study_id
 
     def _approved(self, request: Request, study: Study) -> tuple[Selection, str]:
         """The site itself narrows the table to the columns of the analyses."""
