@@ -113,6 +113,15 @@ def _depth(table: dict[str, Any]) -> int:
     return depth
 
 
+def read_coordinator_file(path: Path) -> dict[str, Any]:
+    """A job's or a study's keys, with `out` filled in and each path taken from the file's folder."""
+    values = {"out": f"runs/{path.stem}"} | read_toml(path)
+    for key in ("workers", "out", "start_from", "holdout"):
+        if isinstance(values.get(key), str) and values[key]:
+            values[key] = str(path.parent / Path(values[key]).expanduser())
+    return values
+
+
 def _refuse_escapes(table: Mapping[str, Any], prefix: str) -> None:
     """A Windows path in double quotes can be valid TOML that holds a tab or a line break."""
     for key, value in table.items():

@@ -74,3 +74,8 @@ class Federation:
 
     async def close(self):
         await self._stack.aclose()
+
+
+def told(result):
+    """A run's warnings."""
+    return "\n".join(text for record in result.history for text in record.get("warnings", ()))

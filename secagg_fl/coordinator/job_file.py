@@ -15,7 +15,7 @@ from secagg_fl.errors import SetupError
 from secagg_fl.model.builtin import is_builtin
 from secagg_fl.model.config import ModelConfig, config_from
 from secagg_fl.references import resolve, result_of
-from secagg_fl.settings import Settings, blaming, read_toml
+from secagg_fl.settings import Settings, blaming, read_coordinator_file
 from secagg_fl.transport.network import LinkSettings
 
 # Only the names, so that a key under the wrong heading is recognised. ModelConfig checks the values.
@@ -45,11 +45,7 @@ class JobFile(NamedTuple):
 
 
 def read_job(path: Path, *, simulated: bool = False) -> JobFile:
-    values, folder = read_toml(path), path.parent
-    values.setdefault("out", f"runs/{path.stem}")
-    for key in ("workers", "out", "start_from", "holdout"):
-        if isinstance(values.get(key), str) and values[key]:
-            values[key] = str(folder / Path(values[key]).expanduser())
+    values, folder = read_coordinator_file(path), path.parent
     if isinstance(holdout := values.get("holdout"), dict) and isinstance(holdout.get("test"), str):
         holdout["test"] = str(folder / Path(holdout["test"]).expanduser())
     elif isinstance(holdout, dict) and isinstance(holdout.get("test"), list):

@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 
 import secagg_fl as fl
 from secagg_fl.coordinator.fit.stopping import Stopping
-from tests.federation import linear, rows
+from tests.federation import linear, rows, told
 
 STILL = {"lr": 0.0}
 
@@ -20,10 +20,6 @@ STILL = {"lr": 0.0}
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def told(result):
-    return "\n".join(text for record in result.history for text in record.get("warnings", ()))
 
 
 def dealt(x, y, cuts=3):

@@ -20,13 +20,9 @@ from secagg_fl.local import make_members
 from secagg_fl.tasks.rows import unreached
 from secagg_fl.training.order import BatchOrder
 from tests.data.samples import config, images, patients, saved, three_tables
-from tests.federation import HUB, linear, rows
+from tests.federation import HUB, linear, rows, told
 
 CHANGED = "some site's data have changed"
-
-
-def told(result):
-    return "\n".join(text for record in result.history for text in record.get("warnings", ()))
 
 
 def counts(result):

@@ -13,7 +13,7 @@ import torch
 import secagg_fl as fl
 from secagg_fl.local import make_members
 from tests.cli.commands import cli
-from tests.federation import HUB
+from tests.federation import HUB, told
 from tests.strategies.plain import vector
 
 SELECTION = {
@@ -62,10 +62,6 @@ async def start(federation, tables=TABLES, policy=ANY, cutter=cut, **keys):
         cutter(table).to_csv(part := federation.root / name / "cut.csv", index=False)
         datasets = {"d": {"train": whole, "ignore": ["hiv"], **keys}, "cut": {"train": part, "label": "died"}}
         await federation.add(name, None, datasets=datasets, policy=policy)
-
-
-def told(result):
-    return "\n".join(line for record in result.history for line in record.get("warnings", ()))
 
 
 @pytest.mark.compared

@@ -16,7 +16,7 @@ from secagg_fl.model.batch import Binding, ModelDataMismatch
 from secagg_fl.model.own_loss import OwnLoss
 from secagg_fl.tasks.metrics import metric_fields
 from secagg_fl.training.scoring import score
-from tests.federation import linear, rows
+from tests.federation import linear, rows, told
 from tests.model.graph.exported_zoo import Attention, tokens
 from tests.strategies.plain import vector
 
@@ -38,10 +38,6 @@ def assert_is_the_pooled_step(result, model, loss_of, atol=2e-6):
     loss_of(model := copy.deepcopy(model)).backward()
     torch.optim.SGD(model.parameters(), 0.5).step()
     torch.testing.assert_close(vector(result.model), vector(model), atol=atol, rtol=0)
-
-
-def told(result):
-    return "\n".join(line for record in result.history for line in record.get("warnings", ()))
 
 
 class Language(Attention):

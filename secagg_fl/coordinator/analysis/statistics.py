@@ -29,7 +29,7 @@ from secagg_fl.protocol.refusal import Code
 from secagg_fl.queries.base import Query
 from secagg_fl.queries.comparison import Agreed
 from secagg_fl.queries.statistics import pooled_statistics
-from secagg_fl.settings import blaming, read_toml
+from secagg_fl.settings import blaming, read_coordinator_file
 from secagg_fl.tasks.request import TaskKind
 from secagg_fl.text import by_reason
 
@@ -41,10 +41,8 @@ class _Keys(CoordinatorSettings, FederationSettings, DataOptions):
 async def describe_data(file: Path) -> dict[str, Any]:
     """The statistics, with the `sites` that are in them, and why the others are `left_out`."""
     about_training = FitSettings.model_fields.keys() - _Keys.model_fields.keys()
-    given = read_toml(file)
+    given = read_coordinator_file(file)
     values = {key: value for key, value in given.items() if key not in about_training}
-    if isinstance(values.get("workers"), str):
-        values["workers"] = str(file.parent / Path(values["workers"]).expanduser())
     with blaming(file):
         keys = _Keys.checked(values)
         table = keys.config.get("privacy")
@@ -60,9 +58,10 @@ async def describe_data(file: Path) -> dict[str, Any]:
         runner.leave_out({name: Exclusion(why) for name, why in declining.items() if why})
         await propose_selection(runner)
         if privacy:
-            out = file.parent / Path(str(given.get("out") or f"runs/{file.stem}")).expanduser()
             with blaming(file):
-                return await _noisy(runner, StatisticsPurchase(runner, keys, privacy, str(out)), privacy)
+                return await _noisy(
+                    runner, StatisticsPurchase(runner, keys, privacy, str(given["out"])), privacy
+                )
         runner.leave_out_mismatched()
         counted: list[str] = []
 

@@ -13,7 +13,16 @@ from secagg_fl.data.names import column_name, keys_of, tidy
 from secagg_fl.data.options import DataOptions
 from secagg_fl.errors import SetupError
 from secagg_fl.protocol.parameters import MIN_SITES
-from secagg_fl.settings import AS_LIST, AboveZero, Name, Settings, ZeroOrMore, blaming, read_toml, unknown
+from secagg_fl.settings import (
+    AS_LIST,
+    AboveZero,
+    Name,
+    Settings,
+    ZeroOrMore,
+    blaming,
+    read_coordinator_file,
+    unknown,
+)
 from secagg_fl.studies.cox import Cox
 from secagg_fl.studies.formula import parse_formula, parse_variable
 from secagg_fl.studies.glm import Glm
@@ -154,10 +163,7 @@ class StudyFile(CoordinatorSettings, StudySettings):
 
 
 def read_study(path: Path) -> StudyFile:
-    values = {"out": f"runs/{path.stem}"} | read_toml(path)
-    for key in ("workers", "out"):
-        if isinstance(values.get(key), str) and values[key]:
-            values[key] = str(path.parent / Path(values[key]).expanduser())
+    values = read_coordinator_file(path)
     with blaming(path):
         return StudyFile.checked(values)
 
