@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import secagg_fl as fl
+from secagg_fl.data import datasets
 from secagg_fl.data.readers import csv
+from secagg_fl.data.tables.body import Body
 from tests.data.sites import as_text, patients, site
 
 KINDS = [
@@ -72,3 +74,16 @@ def test_a_fault_far_down_is_named_by_its_line(tmp_path):
 def test_the_test_split_is_that_of_earlier_releases(tmp_path):
     lines = site(tmp_path, as_text(patients(5000) * 2), test_fraction=0.25, split_seed=3).test.origins
     assert hashlib.sha256(str(lines.tolist()).encode()).hexdigest()[:16] == "837eb70bf6f0d398"
+
+
+@pytest.mark.parametrize("odd_cell", ["1", '"say ""x"""'], ids=["in blocks", "by row"])
+def test_a_wide_table_comes_in_few_pieces(tmp_path, monkeypatch, odd_cell):
+    """Each piece costs a call for each column."""
+    width, pieces, of_text = 2500, [], Body._of_text
+    monkeypatch.setattr(Body, "_of_text", lambda *given: (pieces.append(p) or p for p in of_text(*given)))
+    rows = [[str((row * column) % 9) for column in range(1, width)] + [odd_cell] for row in range(120)]
+    (tmp_path / "t.csv").write_text("\n".join(map(",".join, [[f"g{n}" for n in range(width)], *rows])))
+
+    splits = datasets.load({"train": "t.csv", "label": "g0"}, tmp_path, "d")
+
+    assert len(splits.train) == 120 and len(pieces) == 1

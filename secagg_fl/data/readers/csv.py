@@ -14,6 +14,7 @@ from secagg_fl.data.options import TableKeys
 from secagg_fl.data.readers.base import TableReader, reading, register
 from secagg_fl.data.tables.columns import Array
 from secagg_fl.data.tables.header import Blocks, Lines, Sheet
+from secagg_fl.data.tables.pieces import ROWS_OF_A_WIDE_TABLE, WIDE
 from secagg_fl.errors import SetupError
 from secagg_fl.files import decoded, explaining_os_errors
 from secagg_fl.limits import MAX_TEXT_BYTES, TooLarge, require_memory
@@ -79,14 +80,15 @@ class _Text:
 
     def blocks(self, header_line: int, width: int) -> Blocks:
         """Regular lines are split all at once. Blocks shrink around any other, which is read by row."""
-        data, stream, number, size = self._data, io.BytesIO(self._data), 1, _SMALLEST_BLOCK
+        smallest = _SMALLEST_BLOCK if width < WIDE else 8 * width * ROWS_OF_A_WIDE_TABLE
+        data, stream, number, size = self._data, io.BytesIO(self._data), 1, smallest
         while (start := stream.tell()) < len(data):
             end = data.find(b"\n", start + size) + 1 or len(data)
             if number > header_line and (cells := _split(data[start:end], self._separator, width)):
                 yield number + np.arange(len(cells[0])), cells
-                number, size = number + len(cells[0]), min(2 * size, _LARGEST_BLOCK)
+                number, size = number + len(cells[0]), min(2 * size, max(_LARGEST_BLOCK, smallest))
                 stream.seek(end)
-            elif size > _SMALLEST_BLOCK:
+            elif size > smallest:
                 size //= 2
             else:
                 for first, row, number in self._rows(stream, number):  # noqa: B020

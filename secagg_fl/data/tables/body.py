@@ -9,7 +9,7 @@ import numpy as np
 from secagg_fl.data.tables.columns import Array, LeftOut
 from secagg_fl.data.tables.header import Header
 from secagg_fl.data.tables.layout import SheetLayout
-from secagg_fl.data.tables.pieces import empty_cells
+from secagg_fl.data.tables.pieces import ROWS_OF_A_WIDE_TABLE, empty_cells
 from secagg_fl.data.tables.skipping import ListedRows
 from secagg_fl.errors import SetupError
 
@@ -76,7 +76,7 @@ class Body:
         lines: Iterator[tuple[Any, Any]] = sheet.blocks(header.line, width) if sheet.blocks else sheet.lines()
         for number, row in lines:
             is_block = isinstance(number, np.ndarray)
-            if rows and (is_block or len(rows) * width >= _CELLS_AT_ONCE):
+            if rows and (is_block or len(rows) >= max(_CELLS_AT_ONCE / width, ROWS_OF_A_WIDE_TABLE)):
                 yield np.array(numbers), list(np.array(rows, object).T)
                 numbers, rows = [], []
             if is_block:

@@ -14,6 +14,9 @@ import numpy as np
 
 from secagg_fl.data.tables.columns import Array
 
+# Each piece has a cost for each column, so pieces of a fixed size would cost the square of the width.
+WIDE, ROWS_OF_A_WIDE_TABLE = 500, 256
+
 _LIKE_THOUSANDS = re.compile(r"-?\d{1,3}\.\d{3}")
 _EXACT_DIGITS = 15  # so many fit a float, and one division then rounds as float() does
 _POWERS = np.array([float(10**n) for n in range(_EXACT_DIGITS + 1)])
