@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 
 def biopsies():
-    """Returns a Dataset, or (train, test). It is called once, when the worker starts.
+    """Returns a Dataset, or (train, test). It is called as the worker starts, and at each reload.
 
     Put your own records in place of these: the Wisconsin breast cancer data (Wolberg, Street and
     Mangasarian), which comes with scikit-learn.
