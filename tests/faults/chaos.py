@@ -178,7 +178,7 @@ class Members:
 
 
 class Gauges:
-    """The first and last readings of each member's longest-lived process."""
+    """Readings of each member's longest-lived process. The first may come before all its imports."""
 
     def __init__(self):
         self._readings = {}
@@ -194,7 +194,10 @@ class Gauges:
 
     def report(self):
         by_length = sorted(self._readings.items(), key=lambda item: len(item[1]))
-        return {name: {"start": life[0], "end": life[-1]} for (name, _), life in by_length}
+        return {
+            name: {"start": life[0], "middle": life[len(life) // 2], "end": life[-1]}
+            for (name, _), life in by_length
+        }
 
 
 class Job:
@@ -218,11 +221,11 @@ class Job:
 
     def catch_up(self, is_slowed):
         records, now = logged_rounds(self.out), time.monotonic()
+        site = min(SITES, key=self._counted_at.get)
+        absence = now - self._counted_at[site]
+        assert absence < STALL_SECONDS, f"the {self.name} job has stalled, or has not got {site} back"
+        self._longest_absence = max(self._longest_absence, absence if self.spans else 0)
         for record in records[self.rounds_done :]:
-            site = min(SITES, key=self._counted_at.get)
-            absence = now - self._counted_at[site]
-            assert absence < STALL_SECONDS, f"the {self.name} job has lost {site}: {record['dropped']}"
-            self._longest_absence = max(self._longest_absence, absence if self.spans else 0)
             self._counted_at |= dict.fromkeys(record["workers"], now)
             self.spans.append((now - record["seconds"], now))
             self.slowed += is_slowed
