@@ -41,6 +41,10 @@ class SumClient(ABC):
     def task_arrived(self, task: m.RunTask) -> None:
         """It forgets what the task replaces."""
 
+    @abstractmethod
+    def forget(self) -> None:
+        """Lets go of every contribution."""
+
     def hold(self, task: m.RunTask, contribution: Contribution) -> None:
         self._hold(task, contribution)
         self._facts[task.stream if self.version > 1 else m.TRAINING] = contribution.facts  # 1 holds one input
@@ -80,6 +84,9 @@ class _Version1(SumClient):
         self.hello = {"signed_key": self._state.signed_key}
 
     def task_arrived(self, task: m.RunTask) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self._state.forget()
 
     def _hold(self, task: m.RunTask, contribution: Contribution) -> None:
@@ -138,6 +145,10 @@ class _Version2(SumClient):
         self._state.forget(task.stream)
         if task.ring:  # even if the task is then refused, since these are sent only once
             self._take_news(task.ring)
+
+    def forget(self) -> None:
+        for stream in self._facts:
+            self._state.forget(stream)
 
     def _hold(self, task: m.RunTask, contribution: Contribution) -> None:
         self._state.hold(task.stream, task.digest(), contribution)

@@ -72,6 +72,10 @@ class Session:
                 # The coordinator may be waiting for slower sites, so only its heartbeat bounds this wait.
                 await self._take(m.decode(await self._link.receive(), *_REQUESTS, *self._sum_for))
         finally:
+            # A session is in cycles, and with torch loaded a full collection is rare.
+            self._executor.drop_model()
+            for sums in self._sums.values():
+                sums.forget()
             if self._running:
                 self._running.cancel()
                 with suppress(asyncio.CancelledError):

@@ -10,8 +10,11 @@ import torch
 
 import secagg_fl as fl
 from secagg_fl.coordinator.federation.sites import RemoteSite
+from secagg_fl.protocol.contribution import Contribution
 from secagg_fl.transport.blobs import BlobStore
 from secagg_fl.transport.websocket import Listening, WebSocketLink
+from secagg_fl.worker.model_cache import LocalModel
+from secagg_fl.worker.secure_sum import SumClient
 from secagg_fl.worker.session import Session
 from tests.faults.processes import until
 from tests.faults.relayed import full_batch, network
@@ -64,3 +67,32 @@ async def test_lost_links_leave_nothing_reachable(either_way, greeted, monkeypat
 
     assert counts[1][Session] >= 4
     assert all(counts[9][kind] <= counts[1][kind] + 2 for kind in counts[1]), counts
+
+
+async def test_a_lost_link_frees_its_model_and_update_with_no_collection(relayed, greeted, monkeypatch):
+    """With torch loaded, a full collection may not come for hundreds of rounds."""
+    monkeypatch.setattr("secagg_fl.transport.network._LONGEST_PAUSE", 0.1)
+    await relayed.start("abcd")
+    counts, hold = {}, SumClient.hold
+
+    def hold_and_cut(sums, task, contribution):
+        hold(sums, task, contribution)
+        if sums._site.name == "d" and contribution.groups:
+            relayed.relays["d"].cut()
+
+    monkeypatch.setattr(SumClient, "hold", hold_and_cut)
+
+    async def relink(record):
+        await until(lambda: greeted.count("d") > record["round"])
+        types = Counter(map(type, gc.get_objects()))
+        counts[record["round"]] = types[LocalModel], types[Contribution]
+
+    gc.collect()
+    gc.disable()
+    try:
+        await relayed.fit(full_batch(network()), rounds=5, on_round=relink)
+    finally:
+        gc.enable()
+
+    assert counts[1][0] >= 3
+    assert counts[5] == counts[1]
