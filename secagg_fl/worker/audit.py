@@ -8,7 +8,6 @@ A line ends with `after`, the hash of the file so far, and `hash`, that of the l
 import codecs
 import datetime
 import errno
-import hashlib
 import json
 import os
 import re
@@ -21,6 +20,7 @@ from typing import BinaryIO
 from filelock import lock_descriptor, unlock_descriptor
 
 from secagg_fl.errors import SetupError
+from secagg_fl.protocol.parameters import sha256
 from secagg_fl.protocol.refusal import Code, Refusal
 from secagg_fl.text import os_reason
 
@@ -79,7 +79,7 @@ def extended(so_far: str, line: bytes) -> str:
 
 
 def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[: len(NO_LINES)]
+    return sha256(data).hex()[: len(NO_LINES)]
 
 
 def _end_of(file: BinaryIO) -> tuple[str, bool]:

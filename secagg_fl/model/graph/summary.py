@@ -1,6 +1,5 @@
 """A graph as text, for a site's operator who must decide whether to approve it."""
 
-import hashlib
 import math
 import textwrap
 from collections import Counter, defaultdict
@@ -29,6 +28,7 @@ from secagg_fl.model.graph.schema import (
     TensorRecord,
     members,
 )
+from secagg_fl.protocol.parameters import sha256
 
 
 def summarise(graph: bytes, limits: Limits = DEFAULT_LIMITS) -> str:
@@ -37,7 +37,7 @@ def summarise(graph: bytes, limits: Limits = DEFAULT_LIMITS) -> str:
         decoded = schema.decode(graph, limits)
         assemble(decoded)
         text = (_ExportedText if decoded.version == EXPORTED else _Text)(decoded)
-        return "\n".join([f"Architecture (SHA-256): {hashlib.sha256(graph).hexdigest()}", *text.lines()])
+        return "\n".join([f"Architecture (SHA-256): {sha256(graph).hex()}", *text.lines()])
 
 
 class _Text:
