@@ -97,7 +97,11 @@ class SiteLink(MultiplexedLink):
 
     def _note_task(self, data: bytes) -> None:
         task = msgpack.unpackb(data)[1]  # our own coordinator's, so it needs no checking
-        self.last_round = msgpack.unpackb(task["body"])["round"]
+        (body := msgpack.Unpacker(max_buffer_size=0)).feed(task["body"])
+        body.read_map_header()  # only its start is read, since a repeated part further on may be left out
+        while body.unpack() != "round":
+            body.skip()
+        self.last_round = body.unpack()
         self.model_bytes = sum(size for _, size in task["blobs"])
         self._drop_at = self._blocks_up = None
         if task["kind"] == TaskKind.TRAIN:

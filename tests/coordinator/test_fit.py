@@ -42,7 +42,7 @@ async def test_fit_leaves_the_model_alone_and_saves_nothing_without_out(federati
     torch.testing.assert_close(config.model.state_dict(), linear().state_dict(), rtol=0, atol=0)
     assert type(result.model) is nn.Linear
     assert not torch.equal(result.model.weight, config.model.weight)
-    assert set((tmp_path / HUB).rglob("*")) == files
+    assert set((tmp_path / HUB).rglob("*")) == files | {tmp_path / HUB / "status"}  # which is empty
 
 
 async def test_each_round_is_logged_as_it_finishes(federation, tmp_path, capsys):

@@ -43,7 +43,7 @@ def check_job(values, folder, monkeypatch):
     if own := re.fullmatch(r"(\w+\.py):(\w+)", values.get("strategy", "")):
         code = f"import secagg_fl\nclass {own[2]}(secagg_fl.Strategy):\n    def __init__(self, **_): pass\n"
         (folder / own[1]).write_text(code)
-    monkeypatch.setattr("secagg_fl.coordinator.job_file.read_toml", lambda _: values)
+    monkeypatch.setattr("secagg_fl.settings.read_toml", lambda _: values)
     job = read_job(folder / "job.toml", simulated="simulation" in values)
     if job.simulation is not None:
         SimulationSettings.checked({"sites": 3} | job.simulation)

@@ -38,6 +38,7 @@ MESSAGES = [
     m.Status(trusts=(("a", _DIGEST),), min_workers=3),
     m.Ready(fields=("weight",), shares=_SHARES),
     m.Progress(points=(("loss", 1, 0.5),)),
+    m.Queued(behind="a task"),
     m.Shared(shares=_SHARES),
     m.Uploading(),
     m.Uploaded(exact_part=b"words", tags=b"tags"),
@@ -52,6 +53,7 @@ MESSAGES = [
     m.Opened(opening=Opening(b"seed", b"pads"), stream=m.SCORING),
 ]
 WIDENED = [  # messages of version 1, with the fields that version 2 adds
+    m.Greeting(versions=(2,), release="1.0", run=b"r" * 16, queues=True, rounds=5, job=b"j"),
     m.RunTask(kind="score", body=b"body", blobs=(), protocol=2, ring=_RING, stream=m.SCORING),
     m.Hello(version=2, release="1.0", holds=(), hybrid_key=_HYBRID_KEY),
     m.Status(trusts=(), min_workers=3, colluders=2),

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from secagg_fl.coordinator.federation.secure_sum import FailedOpening, SecureAggregator, SumFailed
-from secagg_fl.coordinator.federation.sites import RemoteSite
+from secagg_fl.coordinator.federation.sites import RemoteSite, Waiting
 from secagg_fl.coordinator.federation.sum_v1 import Version1
 from secagg_fl.coordinator.federation.sum_v2 import Version2
 from secagg_fl.coordinator.fit.round import EarlierAttempts
@@ -33,7 +33,7 @@ async def run_sum(liar, protocol, faults, layout):
         await link.send(m.Greeting(versions=(protocol,), release="0", run=RUN).encode())
         sites.append(site := RemoteSite(link, m.decode(await link.receive(), m.Hello)))
         await site.update_status()
-        await site.run(task, blobs, 60, print)
+        await site.run(task, blobs, Waiting(60, 60, print, print))
 
     def layout_for(cohort):
         assert len(cohort) < min(cohorts, default=8)

@@ -202,7 +202,8 @@ async def test_a_start_removes_what_a_kill_left_but_not_what_is_being_written(si
         site_runs.clean_up(site)
     assert (run / ".trained.safetensors.partial").exists()
     await sites.add("a", DATA["a"])
-    assert contents(site).keys() == before | {str(Path("trust/.new.crt.partial"))}
+    kept = {name for name in contents(site) if not name.startswith("status")}
+    assert kept == before | {str(Path("trust/.new.crt.partial"))}
 
 
 def test_no_flipped_bit_in_a_sites_files_is_taken_for_other_values(tmp_path):

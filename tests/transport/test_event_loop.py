@@ -36,5 +36,7 @@ async def test_a_listener_that_a_failed_accept_closed_is_opened_again(federation
     (listening,) = federation.workers["a"]._network._listener._server.server._sockets
     loop.remove_reader(listening.fileno())
     listening.close()  # as the Proactor loop does
+    stop = loop._stop_serving  # which there takes a closed socket too
+    monkeypatch.setattr(loop, "_stop_serving", lambda socket: socket is listening or stop(socket))
 
     assert sites_by_round((await federation.fit(full_batch(network()))).history) == ["abc"]

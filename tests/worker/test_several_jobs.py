@@ -129,6 +129,17 @@ async def test_a_sites_own_trainer_serves_one_job_from_start_to_end(federation, 
     assert "which uses the site's trainer" in capsys.readouterr().err
 
 
+async def test_a_job_stops_if_the_trainer_is_not_free_in_time(federation):
+    await federation.start(SPLITS, trainers={"t": lambda *_: None})
+    config = full_batch(network(), trainer="t")
+
+    async def second_job(record):
+        with pytest.raises(fl.JobError, match="did not get its turn at a: it waited for the end of run"):
+            await federation.fit(config, queue_timeout=0.1)
+
+    assert len((await federation.fit(config, on_round=second_job)).history) == 1
+
+
 async def test_a_job_whose_coordinator_vanished_gives_the_trainer_up(relayed, monkeypatch):
     monkeypatch.setattr(queue, "_RELINK_SECONDS", 0.2)
 
@@ -169,7 +180,7 @@ async def test_a_study_takes_all_its_steps_between_two_rounds(federation, tmp_pa
         line.partition('"kind": "')[2][:5] for line in (tmp_path / "a/audit.jsonl").read_text().split("\n")
     ]
     tasks = " ".join(filter(None, kinds))
-    during = tasks[tasks.index("train") :]
+    during = tasks[tasks.index("train") :].partition("study")[2]  # that one asks for approval
     assert during.count("study") > 5
     assert during[during.index("study") : during.rindex("study")].count("train") <= 1
 

@@ -95,10 +95,12 @@ class Federation:
         request = Request(
             dataset=self.settings.dataset, round=1, seed=0, config={"trainer": trainer}, turns={}
         )
+        clock = asyncio.get_running_loop().time
         for site in sorted(self.registry.linked(), key=lambda site: site.name):
             if site.supports(TaskKind.SELECT):
+                deadline = clock() + self.settings.queue_timeout
                 await self.dispatcher.run(TaskSpec(TaskKind.SELECT, request), [site], 1)
-                if site.hung_up_because:
+                if site.hung_up_because and clock() >= deadline:  # any other fault is the round's to meet
                     raise JobError(f"the job did not get its turn at {site.name}: {site.hung_up_because}")
 
     def _queued(self, site: str, behind: str) -> None:
