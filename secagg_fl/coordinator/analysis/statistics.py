@@ -58,10 +58,9 @@ async def describe_data(file: Path) -> dict[str, Any]:
         runner.leave_out({name: Exclusion(why) for name, why in declining.items() if why})
         await propose_selection(runner)
         if privacy:
+            out = str(given["out"] or file.parent / "runs" / file.stem)  # what is paid for must be kept
             with blaming(file):
-                return await _noisy(
-                    runner, StatisticsPurchase(runner, keys, privacy, str(given["out"])), privacy
-                )
+                return await _noisy(runner, StatisticsPurchase(runner, keys, privacy, out), privacy)
         runner.leave_out_mismatched()
         counted: list[str] = []
 
